@@ -1,0 +1,7 @@
+//! What the benchmarks share: threads under a stopwatch, alternating rounds, and result tables.
+
+mod table;
+mod timing;
+
+pub use table::{Table, figure, ratio};
+pub use timing::{Sample, alternate, median, run_threads, wanted};

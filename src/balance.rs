@@ -1,0 +1,217 @@
+//! The verbs: pure functions from a balance to a new word and a result.
+
+use crate::scale::Scale;
+use crate::verdict::{Denied, Granted, Reason, Standing, Verdict};
+use crate::word::Word;
+
+/// What a verb asks of the CAS loop.
+pub(crate) enum Step<T> {
+    /// Commit this word, then return.
+    Write(Word, T),
+    /// Return without writing.
+    Keep(T),
+    /// As `Keep`, but this many more units would have changed the answer.
+    Short(i64, T),
+}
+
+impl<T> Step<T> {
+    #[inline(always)]
+    pub(crate) fn map<U>(self, f: impl FnOnce(T) -> U) -> Step<U> {
+        match self {
+            Self::Write(word, out) => Step::Write(word, f(out)),
+            Self::Keep(out) => Step::Keep(f(out)),
+            Self::Short(units, out) => Step::Short(units, f(out)),
+        }
+    }
+
+    /// The same answer, with nothing written.
+    #[inline(always)]
+    pub(crate) fn dry_run(self) -> Self {
+        match self {
+            Self::Write(_, out) => Self::Keep(out),
+            step => step,
+        }
+    }
+}
+
+/// A bucket at one clock reading.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Balance {
+    /// Negative in debt. At most the capacity, except after [`Balance::banked`].
+    pub(crate) units: i64,
+    pub(crate) scale: Scale,
+    /// The clock reading, in nanoseconds.
+    pub(crate) now: u64,
+    word: Word,
+}
+
+impl Balance {
+    #[inline(always)]
+    pub(crate) fn read(word: Word, scale: Scale, now: u64) -> Self {
+        let units = word.units(scale.refill(now) as u64).min(scale.full());
+        Self { units, scale, now, word }
+    }
+
+    /// A full bucket whose quota is in the slot `generation`.
+    pub(crate) fn full(generation: usize, scale: Scale, now: u64) -> Self {
+        Self::read(Word::new(generation, scale.full(), scale.refill(now) as u64), scale, now)
+    }
+
+    /// The word that holds this balance.
+    #[inline(always)]
+    pub(crate) fn word(self) -> Word {
+        Word::new(self.word.generation(), self.units, self.scale.refill(self.now) as u64)
+    }
+
+    #[inline]
+    pub(crate) fn is_full(self) -> bool {
+        self.units >= self.scale.full()
+    }
+
+    pub(crate) fn tokens(self) -> f64 {
+        if self.scale.is_unlimited() {
+            return f64::INFINITY;
+        }
+        self.units as f64 / (1u64 << self.scale.shift) as f64
+    }
+
+    #[inline(always)]
+    pub(crate) fn whole_tokens(self) -> u64 {
+        self.units.max(0) as u64 >> self.scale.shift
+    }
+
+    pub(crate) fn never_holds(self, tokens: u64) -> bool {
+        tokens > self.scale.capacity && !self.scale.is_unlimited()
+    }
+
+    /// The nanoseconds until `tokens` in all can have been taken, if none may be for `paused_for`.
+    pub(crate) fn wait_for(self, tokens: u64, paused_for: u64) -> u64 {
+        let from = |units| {
+            self.scale.pace(self.now).nanos_for(self.scale.units(tokens) - i128::from(units))
+        };
+        match paused_for {
+            0 => from(self.units),
+            _ => from(self.units).max(paused_for.saturating_add(from(self.scale.full()))),
+        }
+    }
+
+    /// The most that the bucket holds when `slack` nanoseconds of refill may pass its capacity.
+    pub(crate) fn ceiling(self, slack: u64) -> i64 {
+        self.scale.full() + self.scale.refill(slack) as i64
+    }
+
+    /// This balance with up to `slack` nanoseconds of overflow kept, for waiters who woke late.
+    pub(crate) fn banked(self, slack: u64) -> Self {
+        let units = self.word.units(self.scale.refill(self.now) as u64);
+        Self { units: units.min(self.ceiling(slack)), ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn standing(self) -> Standing {
+        Standing {
+            remaining: self.whole_tokens(),
+            capacity: self.scale.capacity,
+            missing: self.scale.full() - self.units,
+            pace: self.scale.pace(self.now),
+        }
+    }
+
+    /// Takes `n` tokens, or none.
+    #[inline(always)]
+    pub(crate) fn take(self, n: u64) -> Step<Verdict> {
+        if n.wrapping_sub(1) >= self.scale.capacity {
+            return Step::Keep(if self.scale.is_unlimited() {
+                Ok(Granted::UNLIMITED)
+            } else if n == 0 {
+                Ok(Granted(self.standing()))
+            } else {
+                Err(Denied::after(Reason::ExceedsCapacity, self.standing(), 0))
+            });
+        }
+        let left = Self { units: self.units - (n << self.scale.shift) as i64, ..self };
+        if left.units < 0 {
+            return Step::Short(-left.units, Err(Denied::short(self.standing(), -left.units)));
+        }
+        Step::Write(left.word(), Ok(Granted(left.standing())))
+    }
+
+    /// Takes `n` tokens only if that leaves `reserved` for others and no pause has time to run.
+    pub(crate) fn take_behind(self, n: u64, reserved: u64, paused_for: u64) -> Step<Verdict> {
+        let wait = self.wait_for(n.saturating_add(reserved), paused_for);
+        if wait == 0 || n == 0 || self.never_holds(n) {
+            return self.take(n);
+        }
+        let reason = if paused_for > 0 { Reason::Paused } else { Reason::TooFewTokens };
+        Step::Keep(Err(Denied::after(reason, self.standing(), wait)))
+    }
+
+    /// Takes the whole tokens at hand, up to `n`, leaving `reserved` for others.
+    #[inline]
+    pub(crate) fn take_up_to(self, n: u64, reserved: u64) -> Step<u64> {
+        if self.scale.is_unlimited() {
+            return Step::Keep(n);
+        }
+        let at_hand = self.whole_tokens().saturating_sub(reserved);
+        let n = n.min(at_hand.max(u64::from(reserved == 0)));
+        self.take(n).map(|verdict| if verdict.is_ok() { n } else { 0 })
+    }
+
+    #[inline]
+    pub(crate) fn refund(self, n: u64) -> Step<()> {
+        self.set(i128::from(self.units) + self.scale.units(n))
+    }
+
+    #[inline]
+    pub(crate) fn charge(self, n: u64) -> Step<()> {
+        self.set(i128::from(self.units) - self.scale.units(n))
+    }
+
+    #[inline]
+    pub(crate) fn set_available(self, n: u64) -> Step<()> {
+        self.set(self.scale.units(n.min(self.scale.capacity)))
+    }
+
+    #[inline]
+    pub(crate) fn lower_to(self, n: u64) -> Step<()> {
+        self.set(self.scale.units(n).min(self.units.into()))
+    }
+
+    /// Undoes `n` tokens of a take that was made from the balance `before`.
+    ///
+    /// Had they never been taken, some of the refill since might have overflowed. That much stays
+    /// out, because a plain refund would mint it.
+    pub(crate) fn give_back(self, n: u64, before: Self) -> Step<()> {
+        if before.scale != self.scale {
+            return Step::Keep(());
+        }
+        let refill = self.scale.refill(self.now) - self.scale.refill(before.now);
+        let overflow = (refill - i128::from(self.scale.full() - before.units).max(0)).max(0);
+        self.set(i128::from(self.units) + (self.scale.units(n) - overflow).max(0))
+    }
+
+    /// The same tokens under another quota, rounded down to its unit and clamped to its limits.
+    pub(crate) fn convert(self, generation: usize, scale: Scale) -> Self {
+        let full = Self::full(generation, scale, self.now);
+        if self.scale.is_unlimited() {
+            return full;
+        }
+        full.with((i128::from(self.units) << scale.shift) >> self.scale.shift)
+    }
+
+    /// This bucket holding `units`, within its limits. A balance that is past a limit already (a
+    /// bank, or debt seen through a stale reading) is not pulled back to it.
+    #[inline]
+    pub(crate) fn with(self, units: i128) -> Self {
+        let (low, high) = (self.scale.floor().min(self.units), self.scale.full().max(self.units));
+        Self { units: units.clamp(low.into(), high.into()) as i64, ..self }
+    }
+
+    #[inline]
+    fn set(self, units: i128) -> Step<()> {
+        let next = self.with(units);
+        if next.units == self.units || self.scale.is_unlimited() {
+            return Step::Keep(());
+        }
+        Step::Write(next.word(), ())
+    }
+}

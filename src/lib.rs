@@ -1,0 +1,29 @@
+//! An exact, lock-free token bucket.
+
+mod all_of;
+mod balance;
+mod bucket;
+mod cas;
+mod clock;
+#[cfg(feature = "tower")]
+pub mod http;
+mod line;
+mod quota;
+#[cfg(feature = "redis")]
+pub mod redis;
+mod scale;
+mod slots;
+mod state;
+mod sync;
+mod verdict;
+mod wait;
+mod word;
+
+pub use all_of::{AllOf, Cost};
+pub use bucket::TokenBucket;
+#[cfg(feature = "tokio")]
+pub use clock::TokioClock;
+pub use clock::{Clock, DefaultClock, ManualClock, StdClock};
+pub use quota::{Quota, QuotaError};
+pub use verdict::{Denied, Granted, Reason};
+pub use wait::Wait;

@@ -1,0 +1,255 @@
+//! The line of waiters at one bucket.
+//!
+//! 1. A waiter holds no tokens. It is *called* when the balance covers it and all before it, and
+//!    takes its tokens itself, as it returns. So cancelling has nothing to undo, and the word alone
+//!    bounds what goes out at once.
+//! 2. Takers that do not wait leave `reserved` tokens alone, so they cannot starve the line.
+//! 3. While anyone waits, up to 2 ms of refill may pass the capacity (the *bank*), so that a late
+//!    timer costs no rate.
+//! 4. Whatever moves the balance, the quota or the pause settles the queue afterwards.
+
+mod queue;
+
+use std::task::Waker;
+
+pub(crate) use queue::{Claim, Ticket, Turn};
+use queue::{Queue, View};
+
+use crate::balance::{Balance, Step};
+use crate::clock::Clock;
+use crate::scale::TIMER_SLACK;
+use crate::state::State;
+use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering, lock};
+use crate::verdict::{Denied, Granted};
+
+pub(crate) const DEFAULT_MAX_WAITERS: u32 = 1_000_000;
+
+/// The bank in nanoseconds, leaving a microsecond of the slack for rounding and clock error.
+const BANK: u64 = TIMER_SLACK - 1000;
+
+/// How long a bank outlives its line, in nanoseconds. A lone caller in a loop leaves the line empty
+/// between its calls, and would otherwise lose the bank each time.
+const GRACE: u64 = 10_000_000;
+
+/// The atomics mirror what is behind the lock, for takers that must not take it. All are Relaxed:
+/// a taker that misses a change is one that came before it. The exception is `reserved` in rule 4,
+/// which [`State::turn`] orders through the word.
+#[derive(Debug)]
+#[repr(C)]
+pub(crate) struct Line {
+    reserved: AtomicU64,
+    /// Zero once a taker has seen it pass.
+    paused_until: AtomicU64,
+    in_grace: AtomicBool,
+    locked: Mutex<Locked>,
+}
+
+#[derive(Debug)]
+struct Locked {
+    queue: Queue,
+    max_waiters: u32,
+    paused_until: u64,
+    grace_until: u64,
+}
+
+impl Line {
+    pub(crate) fn new() -> Self {
+        let (queue, max_waiters) = (Queue::default(), DEFAULT_MAX_WAITERS);
+        Self {
+            reserved: AtomicU64::new(0),
+            paused_until: AtomicU64::new(0),
+            in_grace: AtomicBool::new(false),
+            locked: Mutex::new(Locked { queue, max_waiters, paused_until: 0, grace_until: 0 }),
+        }
+    }
+
+    pub(crate) fn set_max_waiters(&self, max_waiters: u32) {
+        lock(&self.locked).max_waiters = max_waiters;
+    }
+
+    /// Whether nobody waits and no pause is set.
+    #[inline(always)]
+    pub(crate) fn is_open(&self) -> bool {
+        self.reserved() | self.paused_until.load(Ordering::Relaxed) == 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn in_grace(&self) -> bool {
+        self.in_grace.load(Ordering::Relaxed)
+    }
+
+    /// The tokens that waiters want.
+    #[inline(always)]
+    pub(crate) fn reserved(&self) -> u64 {
+        self.reserved.load(Ordering::Relaxed)
+    }
+
+    /// The nanoseconds of bank that a verb must not clamp away.
+    #[inline]
+    pub(crate) fn slack(&self) -> u64 {
+        if self.reserved() > 0 || self.in_grace() { BANK } else { 0 }
+    }
+
+    /// The nanoseconds of pause left. Clears one that is over, which reopens the fast path.
+    #[inline]
+    pub(crate) fn paused_for(&self, now: u64) -> u64 {
+        let until = self.paused_until.load(Ordering::Relaxed);
+        if (1..=now).contains(&until) {
+            // Failure means that a new pause was set, which must stay.
+            let _ =
+                self.paused_until.compare_exchange(until, 0, Ordering::Relaxed, Ordering::Relaxed);
+        }
+        until.saturating_sub(now)
+    }
+}
+
+impl Locked {
+    fn view(&self, balance: Balance) -> View {
+        let anyone = self.queue.tokens() > 0 || balance.now < self.grace_until;
+        // What overflowed during a pause was not lost to a late timer.
+        let bank = if anyone { BANK.min(balance.now.saturating_sub(self.paused_until)) } else { 0 };
+        let room = balance.ceiling(bank) as u64 >> balance.scale.shift;
+        View {
+            balance: balance.banked(bank),
+            room: if balance.scale.is_unlimited() { u64::MAX } else { room },
+            paused_for: self.paused_until.saturating_sub(balance.now),
+        }
+    }
+}
+
+impl State {
+    /// Runs `op` under the line's lock, then wakes those that it called.
+    fn with_line<T>(&self, op: impl FnOnce(&mut Locked) -> T) -> T {
+        let mut locked = lock(&self.line.locked);
+        let out = op(&mut locked);
+        self.publish(&locked);
+        let to_wake = std::mem::take(&mut locked.queue.to_wake);
+        drop(locked);
+        to_wake.into_iter().for_each(Waker::wake);
+        out
+    }
+
+    fn publish(&self, locked: &Locked) {
+        let reserved = locked.queue.tokens().try_into().unwrap_or(u64::MAX);
+        self.line.reserved.store(reserved, Ordering::Relaxed);
+    }
+
+    fn view(&self, clock: &dyn Clock, locked: &Locked) -> View {
+        self.update(clock, |balance| Step::Keep(locked.view(balance)))
+    }
+
+    fn settle(&self, clock: &dyn Clock, locked: &mut Locked) -> View {
+        let view = self.view(clock, locked);
+        locked.queue.settle(&view);
+        view
+    }
+
+    #[cold]
+    pub(crate) fn retime_waiters(&self, clock: &dyn Clock) {
+        self.with_line(|locked| self.settle(clock, locked));
+    }
+
+    /// As [`State::retime_waiters`], and refuses at once all who can no longer be met.
+    pub(crate) fn review_waiters(&self, clock: &dyn Clock) {
+        self.with_line(|locked| {
+            let view = self.view(clock, locked);
+            locked.queue.review(&view);
+            locked.queue.settle(&view);
+        });
+    }
+
+    pub(crate) fn pause_for(&self, clock: &dyn Clock, nanos: u64) {
+        self.with_line(|locked| {
+            locked.paused_until = locked.paused_until.max(clock.now_nanos().saturating_add(nanos));
+            self.line.paused_until.store(locked.paused_until, Ordering::Relaxed);
+        });
+        self.review_waiters(clock);
+    }
+
+    /// Finds where a claim stands, with the clock reading, and registers `waker` for any change.
+    pub(crate) fn turn(
+        &self,
+        clock: &dyn Clock,
+        claim: Claim,
+        presence: &mut Presence,
+        waker: &Waker,
+    ) -> Result<(Turn, Balance), Denied> {
+        let waker = waker.clone();
+        let mut spare = [None, None];
+        self.with_line(|locked| {
+            if *presence == Presence::New {
+                locked.queue.admit(claim, &self.view(clock, locked), locked.max_waiters)?;
+            }
+            if std::mem::replace(presence, Presence::Queued) != Presence::Queued {
+                self.join(clock, locked, claim);
+            }
+            // Taken out first, so that settling does not wake the very task that is running.
+            spare[0] = locked.queue.swap_waker(claim.ticket, None);
+            let view = self.settle(clock, locked);
+            spare[1] = locked.queue.swap_waker(claim.ticket, Some(waker));
+            Ok((locked.queue.turn(claim, &view)?, view.balance))
+        })
+    }
+
+    fn join(&self, clock: &dyn Clock, locked: &mut Locked, claim: Claim) {
+        let (first, grace_until) = (locked.queue.tokens() == 0, locked.grace_until);
+        locked.queue.join(claim);
+        if first {
+            // This write drops overflow from before anyone waited. It also orders `reserved`: a
+            // verb's CAS either precedes it, and the waiter sees the verb, or follows it, and the
+            // verb sees `reserved`. Without it, each could miss the other.
+            self.publish(locked);
+            self.update(clock, |balance| {
+                Step::Write(
+                    balance.banked(if balance.now < grace_until { BANK } else { 0 }).word(),
+                    (),
+                )
+            });
+        }
+    }
+
+    /// Takes a called waiter's tokens and removes it, returning the balance that it took from too.
+    /// `None` if it is not covered after all.
+    pub(crate) fn collect(
+        &self,
+        clock: &dyn Clock,
+        claim: Claim,
+        slept: bool,
+    ) -> Option<(Granted, Balance)> {
+        let mut spare = None;
+        self.with_line(|locked| {
+            locked.queue.is_called(claim.ticket).then_some(())?;
+            let (granted, before) = self.update(clock, |balance| {
+                let View { balance, paused_for, .. } = locked.view(balance);
+                let step = balance.take_behind(claim.tokens, 0, paused_for);
+                step.map(|verdict| Some((verdict.ok()?, balance)))
+            })?;
+            spare = locked.queue.leave(claim.ticket);
+            if granted.0.missing >= 0 {
+                locked.grace_until = 0;
+            } else if slept {
+                locked.grace_until = before.now.saturating_add(GRACE);
+            }
+            self.line.in_grace.store(before.now < locked.grace_until, Ordering::Relaxed);
+            self.settle(clock, locked);
+            Some((granted, before))
+        })
+    }
+
+    pub(crate) fn leave(&self, clock: &dyn Clock, ticket: Ticket) {
+        let _spare = self.with_line(|locked| {
+            let waker = locked.queue.leave(ticket);
+            self.settle(clock, locked);
+            waker
+        });
+    }
+}
+
+/// Whether a claim is in a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Presence {
+    New,
+    Queued,
+    /// Admitted, and out of the queue for now. Its ticket keeps its place.
+    Away,
+}

@@ -1,0 +1,82 @@
+//! The quotas that a word's generation can name, readable without a lock.
+//!
+//! A setter bumps `version`, fills the slot that no word names, and only then moves words to it. A
+//! reader that finds `version` the same before its word and after its slot has therefore read a
+//! slot that nobody was writing. It retries only when a setter has made progress, never because one
+//! has stalled.
+
+use crate::scale::Scale;
+use crate::sync::{AtomicU64, Ordering, fence};
+use crate::word::{GENERATIONS, Word};
+
+const SHIFT_BITS: u32 = 6;
+
+#[derive(Debug)]
+struct Slot {
+    speed: AtomicU64,
+    /// `[ capacity: 58 | shift: 6 ]`
+    size: AtomicU64,
+}
+
+fn size(scale: Scale) -> u64 {
+    scale.capacity << SHIFT_BITS | u64::from(scale.shift)
+}
+
+#[derive(Debug)]
+pub(crate) struct Slots {
+    version: AtomicU64,
+    slots: [Slot; GENERATIONS],
+}
+
+/// What [`Slots::load`] found.
+pub(crate) enum Loaded {
+    Live(Word, Scale),
+    /// A setter came between the loads.
+    Torn,
+    Retired,
+}
+
+impl Slots {
+    /// Slots whose generation 0 is `scale`.
+    pub(crate) fn new(scale: Scale) -> Self {
+        let slot =
+            |_| Slot { speed: AtomicU64::new(scale.speed), size: AtomicU64::new(size(scale)) };
+        Self { version: AtomicU64::new(0), slots: std::array::from_fn(slot) }
+    }
+
+    /// Loads `word` together with the quota that it names.
+    #[inline(always)]
+    pub(crate) fn load(&self, word: &AtomicU64) -> Loaded {
+        // Acquire pairs with the store in `stage`: the word is at least as new as the setter before
+        // that one left it, so it cannot name the slot being filled.
+        let version = self.version.load(Ordering::Acquire);
+        // Acquire pairs with the CAS that wrote the word. It makes the named slot visible, and puts
+        // the writer's clock reading before the one that the caller takes next.
+        let word = Word(word.load(Ordering::Acquire));
+        let Some(slot) = self.slots.get(word.generation()) else {
+            return Loaded::Retired;
+        };
+        // Relaxed: the fence pairs with the one in `stage`, so if either load saw a later setter's
+        // store, the load of `version` sees that setter's bump.
+        let (speed, size) = (slot.speed.load(Ordering::Relaxed), slot.size.load(Ordering::Relaxed));
+        fence(Ordering::Acquire);
+        if self.version.load(Ordering::Relaxed) != version {
+            return Loaded::Torn;
+        }
+        let shift = size as u32 % (1 << SHIFT_BITS);
+        Loaded::Live(word, Scale { speed, capacity: size >> SHIFT_BITS, shift })
+    }
+
+    /// Fills the next slot and returns its generation. The caller holds the setters' lock, and
+    /// moves every word to the new generation before it lets go.
+    pub(crate) fn stage(&self, scale: Scale) -> usize {
+        // Relaxed: only holders of the setters' lock write `version`. For the rest, see `load`.
+        let version = self.version.load(Ordering::Relaxed) + 1;
+        self.version.store(version, Ordering::Release);
+        fence(Ordering::Release);
+        let generation = (version % GENERATIONS as u64) as usize;
+        self.slots[generation].speed.store(scale.speed, Ordering::Relaxed);
+        self.slots[generation].size.store(size(scale), Ordering::Relaxed);
+        generation
+    }
+}
