@@ -48,7 +48,7 @@ pub(crate) struct Balance {
 impl Balance {
     #[inline(always)]
     pub(crate) fn read(word: Word, scale: Scale, now: u64) -> Self {
-        let units = word.units(scale.refill(now) as u64).min(scale.full());
+        let units = word.units(scale.refill(now) as u64, scale.full());
         Self { units, scale, now, word }
     }
 
@@ -102,8 +102,8 @@ impl Balance {
 
     /// This balance with up to `slack` nanoseconds of overflow kept, for waiters who woke late.
     pub(crate) fn banked(self, slack: u64) -> Self {
-        let units = self.word.units(self.scale.refill(self.now) as u64);
-        Self { units: units.min(self.ceiling(slack)), ..self }
+        let units = self.word.units(self.scale.refill(self.now) as u64, self.ceiling(slack));
+        Self { units, ..self }
     }
 
     #[inline(always)]

@@ -103,7 +103,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
             &self.clock,
             Some(Err),
             #[inline(always)]
-            |cell| cell.take(&self.clock, n, |_, step| step),
+            move |cell| cell.take(&self.clock, n, |_, step| step),
         )
     }
 

@@ -1,6 +1,7 @@
 //! The one compare-and-swap loop that runs every verb of every in-process limiter.
 
 use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use crate::balance::{Balance, Step};
 use crate::clock::Clock;
@@ -11,18 +12,37 @@ use crate::sync::{AtomicU64, Ordering, per_thread};
 /// processor runs a counter read that far ahead of a load.
 const NARROW: u32 = 40;
 
+/// Writes to one word this many nanoseconds apart, or fewer, come from a caller that does little
+/// else. Two such callers get more done by taking turns than by passing a cache line back and forth.
+const BACK_TO_BACK: u64 = 40;
+
+/// How long such a caller stays off the word after losing a race: many times a cache miss.
+const TURN: Duration = Duration::from_micros(5);
+
 per_thread! {
-    /// The last word that this thread followed with an ordered clock reading. Its later readings
+    /// The last word that this thread refused on an ordered clock reading. Its later readings
     /// cannot be older than that word, so a flood of refusals confirms each word once.
     static CONFIRMED: Cell<u64> = Cell::new(u64::MAX);
 }
 
+per_thread! {
+    /// The clock reading of this thread's last write, plus the word's address, so that a write to
+    /// another bucket does not look recent.
+    static LAST_WRITE: Cell<u64> = Cell::new(0);
+}
+
 enum Attempt<T> {
     Done(T),
-    /// Another thread wrote first.
-    Lost,
+    Again(Again),
+}
+
+enum Again {
+    /// Another thread wrote first, this many nanoseconds after this thread's last write.
+    Lost(u64),
     /// Refused narrowly, by a reading that may be older than the word.
     Unsure,
+    /// The quota changed between loads.
+    Torn,
     Retired,
 }
 
@@ -34,18 +54,36 @@ pub(crate) fn update<C: Clock + ?Sized, T>(
     clock: &C,
     verb: impl Fn(Balance) -> Step<T>,
 ) -> Option<T> {
-    let (mut ordered, mut losses) = (false, 0);
-    loop {
-        match attempt(word, slots, clock, &verb, ordered) {
-            Attempt::Done(out) => return Some(out),
-            Attempt::Retired => return None,
-            Attempt::Unsure => ordered = true,
-            Attempt::Lost => {
-                back_off(losses);
-                (ordered, losses) = (false, losses + 1);
-            }
+    match attempt(word, slots, clock, &verb, false) {
+        Attempt::Done(out) => Some(out),
+        Attempt::Again(why) => retry(word, slots, clock, verb, why),
+    }
+}
+
+/// Out of line, so that the first attempt keeps its values in registers.
+#[cold]
+#[inline(never)]
+fn retry<C: Clock + ?Sized, T>(
+    word: &AtomicU64,
+    slots: &Slots,
+    clock: &C,
+    verb: impl Fn(Balance) -> Step<T>,
+    mut why: Again,
+) -> Option<T> {
+    // Only before the first retry, so no call steps aside twice.
+    if matches!(why, Again::Lost(gap) if gap <= BACK_TO_BACK) && cfg!(not(tokenwell_loom)) {
+        let start = Instant::now();
+        while start.elapsed() < TURN {
+            std::hint::spin_loop();
         }
     }
+    while !matches!(why, Again::Retired) {
+        match attempt(word, slots, clock, &verb, matches!(why, Again::Unsure)) {
+            Attempt::Done(out) => return Some(out),
+            Attempt::Again(next) => why = next,
+        }
+    }
+    None
 }
 
 #[inline(always)]
@@ -58,42 +96,33 @@ fn attempt<C: Clock + ?Sized, T>(
 ) -> Attempt<T> {
     let (seen, scale) = match slots.load(word) {
         Loaded::Live(seen, scale) => (seen, scale),
-        Loaded::Torn => return Attempt::Lost,
-        Loaded::Retired => return Attempt::Retired,
+        Loaded::Torn => return Attempt::Again(Again::Torn),
+        Loaded::Retired => return Attempt::Again(Again::Retired),
     };
     // The clock is read after the word. The other way round, a thread that read it later could
     // commit first, and this one would see a balance a hair too low and refuse a valid request.
-    let now = if ordered {
-        CONFIRMED.with(|confirmed| confirmed.set(seen.0));
-        clock.now_nanos_ordered()
-    } else {
-        clock.now_nanos()
-    };
+    let now = if ordered { clock.now_nanos_ordered() } else { clock.now_nanos() };
     match verb(Balance::read(seen, scale, now)) {
-        // Release pairs with the word's load in `Slots::load`. Acquire pairs with the write that a
-        // waiter makes on joining, so that a verb which follows it sees the waiter and re-times it.
-        // Relaxed on failure: the value is not used.
         Step::Write(next, out) => {
-            match word.compare_exchange(seen.0, next.0, Ordering::AcqRel, Ordering::Relaxed) {
-                Ok(_) => Attempt::Done(out),
-                Err(_) => Attempt::Lost,
+            let stamp = now.wrapping_add(std::ptr::from_ref(word).addr() as u64);
+            // Release pairs with the word's load in `Slots::load`. Acquire pairs with the write that
+            // a waiter makes on joining, so that a verb which follows it sees the waiter and
+            // re-times it. Relaxed on failure: the value is not used.
+            if word.compare_exchange(seen.0, next.0, Ordering::AcqRel, Ordering::Relaxed).is_err() {
+                return Attempt::Again(Again::Lost(stamp.wrapping_sub(LAST_WRITE.with(Cell::get))));
             }
+            LAST_WRITE.with(|last| last.set(stamp));
+            Attempt::Done(out)
+        }
+        Step::Short(_, out) if ordered => {
+            CONFIRMED.with(|confirmed| confirmed.set(seen.0));
+            Attempt::Done(out)
         }
         Step::Short(units, _)
             if units as u64 <= scale.speed >> NARROW && CONFIRMED.with(Cell::get) != seen.0 =>
         {
-            Attempt::Unsure
+            Attempt::Again(Again::Unsure)
         }
         Step::Keep(out) | Step::Short(_, out) => Attempt::Done(out),
-    }
-}
-
-/// Stays off the word for a moment, so that the winner makes many calls for one cache miss.
-#[cold]
-fn back_off(losses: u32) {
-    if cfg!(not(tokenwell_loom)) {
-        for _ in 0..32 << losses.min(2) {
-            std::hint::spin_loop();
-        }
     }
 }

@@ -12,6 +12,7 @@ mod quota;
 #[cfg(feature = "redis")]
 pub mod redis;
 mod scale;
+mod sharded;
 mod slots;
 mod state;
 mod sync;
@@ -25,5 +26,6 @@ pub use bucket::TokenBucket;
 pub use clock::TokioClock;
 pub use clock::{Clock, DefaultClock, ManualClock, StdClock};
 pub use quota::{Quota, QuotaError};
+pub use sharded::ShardedBucket;
 pub use verdict::{Denied, Granted, Reason};
 pub use wait::Wait;

@@ -97,11 +97,11 @@ impl Cell<'_> {
         finish: impl Fn(Balance, Step<Verdict>) -> Step<T>,
     ) -> Option<T> {
         match self.state {
-            Some(state) if !state.line.is_open() => self.take_behind(&state.line, clock, n, finish),
+            Some(state) if !state.line.is_open() => Self::take_behind(state, clock, n, finish),
             _ => self.update(
                 clock,
                 #[inline(always)]
-                |balance| finish(balance, balance.take(n)),
+                move |balance| finish(balance, balance.take(n)),
             ),
         }
     }
@@ -109,13 +109,13 @@ impl Cell<'_> {
     #[cold]
     #[inline(never)]
     fn take_behind<T>(
-        self,
-        line: &Line,
+        state: &State,
         clock: &impl Clock,
         n: u64,
         finish: impl Fn(Balance, Step<Verdict>) -> Step<T>,
     ) -> Option<T> {
-        self.update(clock, |balance| {
+        let line = &state.line;
+        state.cell().update(clock, |balance| {
             finish(balance, balance.take_behind(n, line.reserved(), line.paused_for(balance.now)))
         })
     }

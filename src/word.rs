@@ -3,8 +3,9 @@
 //! Time is read on the bucket's *refill clock*: the units that its rate has produced since the
 //! clock's origin. A *tick* is 2^32 units.
 //!
-//! 1. The word says "at tick `timestamp` the bucket holds `tokens` units". The timestamp is stored
-//!    negated, so the two fields read as one number, and adding the refill clock gives the balance.
+//! 1. The word says "at tick `timestamp` the bucket holds `tokens` units". The timestamp counts down
+//!    from [`DEPTH`], so the two fields read as one number, and adding the refill clock to it gives
+//!    the balance plus `DEPTH`.
 //! 2. `tokens` is under one tick. A large balance moves the timestamp into the past and debt moves
 //!    it into the future, so neither field overflows.
 //! 3. An older clock reading gives a lower balance, so a stale reading mints nothing.
@@ -39,7 +40,8 @@ impl Word {
     /// The word that holds `units` when the refill clock reads `produced`.
     #[inline]
     pub(crate) fn new(generation: usize, units: i64, produced: u64) -> Self {
-        Self((generation as u64) << LINE_BITS | (units as u64).wrapping_sub(produced) & LINE)
+        let line = (units as u64).wrapping_add(DEPTH).wrapping_sub(produced);
+        Self((generation as u64) << LINE_BITS | line & LINE)
     }
 
     /// [`GENERATIONS`] if the word is retired.
@@ -48,10 +50,11 @@ impl Word {
         (self.0 >> LINE_BITS) as usize
     }
 
-    /// The balance when the refill clock reads `produced`, before any clamp to the capacity.
+    /// The balance when the refill clock reads `produced`, clamped to `ceiling`.
     #[inline]
-    pub(crate) fn units(self, produced: u64) -> i64 {
-        (self.0.wrapping_add(DEPTH).wrapping_add(produced) & LINE) as i64 - DEPTH as i64
+    pub(crate) fn units(self, produced: u64, ceiling: i64) -> i64 {
+        let raised = self.0.wrapping_add(produced) & LINE;
+        raised.min(ceiling as u64 + DEPTH) as i64 - DEPTH as i64
     }
 }
 
@@ -59,7 +62,10 @@ impl fmt::Debug for Word {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Word")
             .field("generation", &self.generation())
-            .field("timestamp", &((self.0 >> TOKEN_BITS).wrapping_neg() % (1 << TIMESTAMP_BITS)))
+            .field(
+                "timestamp",
+                &((DEPTH >> TOKEN_BITS).wrapping_sub(self.0 >> TOKEN_BITS) % (1 << TIMESTAMP_BITS)),
+            )
             .field("tokens", &(self.0 as u32))
             .finish()
     }
@@ -78,7 +84,7 @@ mod tests {
             let (produced, later) = (rng.u64(..), rng.u64(..2 * DEPTH));
             let word = Word::new(generation, units, produced);
             assert_eq!(word.generation(), generation);
-            assert_eq!(word.units(produced.wrapping_add(later)), units + later as i64);
+            assert_eq!(word.units(produced.wrapping_add(later), i64::MAX), units + later as i64);
         }
     }
 

@@ -1,5 +1,6 @@
 //! What the benchmarks share: threads under a stopwatch, alternating rounds, and result tables.
 
+pub mod buckets;
 mod table;
 mod timing;
 

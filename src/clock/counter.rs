@@ -18,8 +18,9 @@ const WINDOW: i64 = 1 << 18;
 /// The counter runs slow by one part in `2^SLOW`: more than calibration error and NTP's 500 ppm.
 const SLOW: u32 = 10;
 
-/// Fraction bits in [`Counter::nanos_per_count`].
-const POINT: u32 = 32;
+/// Counts are multiplied by `2^HEADROOM`, so that each is under a nanosecond, and scaling them is the
+/// top half of one product. Arm's counters run as slowly as 1 MHz. A wrap is one more reset.
+const HEADROOM: u32 = if cfg!(target_arch = "x86_64") { 0 } else { 10 };
 
 /// The clock that limiters use unless given another.
 ///
@@ -45,9 +46,17 @@ impl DefaultClock {
         static COUNTER: LazyLock<Option<CachePadded<Counter>>> = LazyLock::new(|| {
             let source = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
             let trusted = std::fs::read_to_string(source).is_ok_and(|name| is_counter(&name));
-            trusted.then(|| CachePadded::new(Counter::new()))
+            trusted.then(Counter::new)?.map(CachePadded::new)
         });
         Self(COUNTER.as_deref())
+    }
+
+    #[cold]
+    fn sync(self) -> u64 {
+        match self.0 {
+            Some(counter) => counter.anchor.sync(&StdClock, || counter.read()),
+            None => StdClock.now_nanos(),
+        }
     }
 }
 
@@ -73,38 +82,38 @@ impl Clock for DefaultClock {
     #[inline(always)]
     fn now_nanos(&self) -> u64 {
         let quick = self.0.and_then(|counter| counter.anchor.read(counter.read()));
-        quick.unwrap_or_else(|| self.now_nanos_ordered())
+        quick.unwrap_or_else(|| self.sync())
     }
 
-    /// The OS orders its own reading after earlier loads.
-    #[cold]
+    /// The OS orders its own reading after earlier loads, and the counter is never far from it.
     fn now_nanos_ordered(&self) -> u64 {
-        match self.0 {
-            Some(counter) => counter.anchor.sync(&StdClock, || counter.read()),
-            None => StdClock.now_nanos(),
-        }
+        let os = StdClock.now_nanos();
+        self.0.map_or(os, |_| os.max(self.now_nanos()))
     }
 }
 
 struct Counter {
     anchor: Anchor,
+    /// A fraction of 2^64.
     nanos_per_count: u64,
     source: quanta::Clock,
 }
 
 impl Counter {
-    fn new() -> Self {
+    /// `None` if the counter is too slow, or quanta does not use it.
+    fn new() -> Option<Self> {
         let source = quanta::Clock::new();
-        let exact = source.delta_as_nanos(0, 1 << POINT);
+        let exact = source.delta_as_nanos(0, 1 << (32 - HEADROOM)).checked_mul(1 << 32)?;
         let counter =
             Self { anchor: Anchor::default(), nanos_per_count: exact - (exact >> SLOW), source };
         counter.anchor.sync(&StdClock, || counter.read());
-        counter
+        Some(counter)
     }
 
     #[inline(always)]
     fn read(&self) -> i64 {
-        ((u128::from(self.source.raw()) * u128::from(self.nanos_per_count)) >> POINT) as i64
+        ((u128::from(self.source.raw() << HEADROOM) * u128::from(self.nanos_per_count)) >> 64)
+            as i64
     }
 }
 
@@ -142,10 +151,7 @@ impl Anchor {
                 self.offset.compare_exchange(offset, exact, Ordering::Relaxed, Ordering::Relaxed);
             now = floor;
         }
-        // Only when needed, so that ordered readings rarely write the line that every core reads.
-        if self.read(counter).is_none() {
-            self.window_start.store(floor, Ordering::Relaxed);
-        }
+        self.window_start.store(floor, Ordering::Relaxed);
         now as u64
     }
 }

@@ -1,0 +1,141 @@
+//! Ratios between single buckets from alternating rounds, and their latency and fairness.
+
+use std::hint::black_box;
+use std::sync::Barrier;
+use std::time::Duration;
+
+use tokenwell::{ShardedBucket, TokenBucket};
+use tokenwell_benches::buckets::{
+    Bucket, CONTENDERS, Governor, Load, Run, StdMutex, thread_counts,
+};
+use tokenwell_benches::{Table, alternate, figure, median, ratio, run_threads, wanted};
+
+const ROUNDS: usize = 9;
+const ROUND: Duration = Duration::from_millis(25);
+
+fn main() {
+    let tables: [(_, fn(_)); 4] =
+        [("floor", floor), ("bucket", throughput), ("latency", latency), ("sharded", sharded)];
+    tables.into_iter().filter(|(name, _)| wanted(name)).for_each(|(name, table)| table(name));
+}
+
+fn timer(run: Run, load: Load, threads: usize, work: bool) -> impl FnMut() -> f64 {
+    move || run(load, threads, work, ROUND).nanos_per_call()
+}
+
+fn floor(name: &'static str) {
+    let clock = quanta::Clock::new();
+    let [bare, granted, refused] = alternate(
+        3 * ROUNDS,
+        [
+            &mut || run_threads(1, ROUND, |_| || black_box(clock.raw()) > 0).nanos_per_call(),
+            &mut timer(TokenBucket::run, Load::Granted, 1, false),
+            &mut timer(TokenBucket::run, Load::Refused, 1, false),
+        ],
+    );
+    let mut table = Table::new(name, &["One thread", "ns", "Against the counter"]);
+    for (case, nanos) in [("A bare counter read", bare), ("Granted", granted), ("Refused", refused)]
+    {
+        table.row(&[case.into(), figure(nanos), ratio(nanos, bare)]);
+    }
+    table.save();
+}
+
+fn throughput(name: &'static str) {
+    let names = CONTENDERS.map(|(name, _)| name);
+    let gains = ["Gain on governor", "On std mutex", "On best peer"];
+    let mut table = Table::new(name, &[&["Load", "Work", "Threads"], &names[..], &gains].concat());
+    for (work, load) in
+        [false, true].into_iter().flat_map(|work| Load::ALL.map(|load| (work, load)))
+    {
+        for threads in thread_counts() {
+            let mut timers = CONTENDERS.map(|(_, run)| timer(run, load, threads, work));
+            let nanos = alternate(ROUNDS, timers.each_mut().map(|timer| timer as _));
+            let best = nanos[1..].iter().copied().fold(f64::MAX, f64::min);
+            let case = [
+                format!("{load:?}"),
+                if work { "100 ns" } else { "none" }.into(),
+                threads.to_string(),
+            ];
+            let gains = [nanos[1], nanos[3], best].map(|peer| ratio(peer, nanos[0]));
+            table.row(&[&case[..], &nanos.map(figure), &gains].concat());
+        }
+    }
+    table.save();
+}
+
+const PERCENTILES: [f64; 5] = [50.0, 90.0, 99.0, 99.9, 99.99];
+
+/// Each granted call's time at [`PERCENTILES`], one counter read included.
+fn percentiles<B: Bucket>(threads: usize) -> [f64; 5] {
+    let (bucket, clock, barrier) =
+        (B::under(Load::Granted), quanta::Clock::new(), Barrier::new(threads));
+    let time_calls = || {
+        let mut times = vec![1; 4_000_000];
+        times.clear();
+        barrier.wait();
+        let (start, mut before) = (clock.raw(), clock.raw());
+        while clock.delta(start, before) < ROUND && times.len() < times.capacity() {
+            assert!(bucket.take());
+            let after = clock.raw();
+            times.push(after - std::mem::replace(&mut before, after));
+        }
+        times
+    };
+    let mut times: Vec<_> = std::thread::scope(|scope| {
+        let handles: Vec<_> = (0..threads).map(|_| scope.spawn(time_calls)).collect();
+        handles.into_iter().flat_map(|handle| handle.join().unwrap()).collect()
+    });
+    times.sort_unstable();
+    PERCENTILES
+        .map(|p| clock.delta_as_nanos(0, times[(times.len() as f64 * p / 100.0) as usize]) as f64)
+}
+
+fn latency(name: &'static str) {
+    fn round<B: Bucket>(threads: usize) -> (&'static str, [f64; 5], f64) {
+        let sample = B::run(Load::Granted, threads, false, ROUND);
+        let share = *sample.calls.iter().min().unwrap() as f64 / sample.total_calls() as f64;
+        (B::NAME, percentiles::<B>(threads), 100.0 * share)
+    }
+    let headings = ["Threads", "Limiter", "p50", "p90", "p99", "p99.9", "p99.99", "Smallest share"];
+    let mut table = Table::new(name, &headings);
+    for threads in [2, 8] {
+        let contenders = [round::<TokenBucket>, round::<Governor>, round::<StdMutex>];
+        let rounds: Vec<_> = (0..ROUNDS).map(|_| contenders.map(|round| round(threads))).collect();
+        for index in 0..contenders.len() {
+            let mut row = vec![threads.to_string(), rounds[0][index].0.into()];
+            row.extend(
+                (0..5).map(|p| format!("{:.0}", median(rounds.iter().map(|r| r[index].1[p])))),
+            );
+            row.push(format!("{:.0}%", median(rounds.iter().map(|round| round[index].2))));
+            table.row(&row);
+        }
+    }
+    table.save();
+}
+
+fn sharded(name: &'static str) {
+    let headings = [
+        "Load",
+        "Threads",
+        "ShardedBucket",
+        "TokenBucket",
+        "governor",
+        "Gain on TokenBucket",
+        "On governor",
+    ];
+    let mut table = Table::new(name, &headings);
+    for load in Load::ALL {
+        for threads in [1, 2, 8] {
+            let runs = [ShardedBucket::run, TokenBucket::run, Governor::run];
+            let mut timers = runs.map(|run| timer(run, load, threads, false));
+            let nanos = alternate(ROUNDS, timers.each_mut().map(|timer| timer as _));
+            let gains = [nanos[1], nanos[2]].map(|other| ratio(other, nanos[0]));
+            table.row(
+                &[&[format!("{load:?}"), threads.to_string()][..], &nanos.map(figure), &gains]
+                    .concat(),
+            );
+        }
+    }
+    table.save();
+}
