@@ -6,7 +6,7 @@ use crate::balance::Balance;
 use crate::bucket::TokenBucket;
 use crate::clock::Clock;
 use crate::line::Ticket;
-use crate::state::Storage;
+use crate::storage::{Access, Storage};
 use crate::verdict::{Denied, Granted, Reason, Verdict};
 use crate::wait::seat::{Seat, Taken, verdict};
 use crate::wait::{Wait, driver};
@@ -25,7 +25,7 @@ impl<C: Clock, S: Storage> Limit for TokenBucket<C, S> {
     }
 
     fn take(&self, n: u64) -> Taken {
-        self.storage.visit(&self.clock, Some(Err), |cell| {
+        self.storage.visit(&self.clock, Access::Take(Err), |cell| {
             cell.take(&self.clock, n, |before, step| step.map(|verdict| Ok((verdict?, before))))
         })
     }

@@ -63,11 +63,6 @@ impl Balance {
         Word::new(self.word.generation(), self.units, self.scale.refill(self.now) as u64)
     }
 
-    #[inline]
-    pub(crate) fn is_full(self) -> bool {
-        self.units >= self.scale.full()
-    }
-
     pub(crate) fn tokens(self) -> f64 {
         if self.scale.is_unlimited() {
             return f64::INFINITY;
@@ -173,7 +168,12 @@ impl Balance {
 
     #[inline]
     pub(crate) fn lower_to(self, n: u64) -> Step<()> {
-        self.set(self.scale.units(n).min(self.units.into()))
+        self.lower_to_units(self.scale.units(n))
+    }
+
+    #[inline]
+    pub(crate) fn lower_to_units(self, units: i128) -> Step<()> {
+        self.set(units.min(self.units.into()))
     }
 
     /// Undoes `n` tokens of a take that was made from the balance `before`.

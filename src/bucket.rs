@@ -6,8 +6,11 @@ use crossbeam_utils::CachePadded;
 
 use crate::balance::{Balance, Step};
 use crate::clock::{Clock, DefaultClock};
+use crate::line::DEFAULT_MAX_WAITERS;
 use crate::quota::Quota;
-use crate::state::{Own, State, Storage};
+use crate::state::State;
+use crate::storage::{Access, Own, Storage};
+use crate::sync::{Mutex, lock};
 use crate::verdict::{Denied, Granted};
 
 /// An exact, lock-free token bucket. It starts full, and refills without a thread or a timer.
@@ -60,7 +63,9 @@ impl TokenBucket {
 impl<C: Clock> TokenBucket<C> {
     /// A full bucket on `clock`. [`ManualClock`](crate::ManualClock) has an example.
     pub fn with_clock(quota: Quota, clock: C) -> Self {
-        Self { storage: Own(CachePadded::new(State::new(quota, clock.now_nanos()))), clock }
+        let state =
+            State::new(Balance::full(0, quota.scale, clock.now_nanos()), DEFAULT_MAX_WAITERS);
+        Self { storage: Own { state: CachePadded::new(state), quota: Mutex::new(quota) }, clock }
     }
 
     /// Changes the quota while the bucket is in use.
@@ -79,7 +84,12 @@ impl<C: Clock> TokenBucket<C> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn set_quota(&self, quota: Quota) {
-        self.storage.0.set_quota(&self.clock, quota, Balance::convert);
+        let mut current = lock(&self.storage.quota);
+        if std::mem::replace(&mut *current, quota) != quota {
+            self.storage.state.rescale(&self.clock, quota.scale, Balance::convert);
+            drop(current);
+            self.storage.state.review_waiters(&self.clock);
+        }
     }
 }
 
@@ -101,7 +111,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     pub fn try_acquire(&self, n: u64) -> Result<Granted, Denied> {
         self.storage.visit(
             &self.clock,
-            Some(Err),
+            Access::Take(Err),
             #[inline(always)]
             move |cell| cell.take(&self.clock, n, |_, step| step),
         )
@@ -118,7 +128,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn check(&self, n: u64) -> Result<Granted, Denied> {
-        self.storage.visit(&self.clock, Some(Err), |cell| {
+        self.storage.visit(&self.clock, Access::Read, |cell| {
             cell.take(&self.clock, n, |_, step| step.dry_run())
         })
     }
@@ -134,7 +144,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     #[inline]
     #[must_use = "the tokens are spent"]
     pub fn try_acquire_up_to(&self, n: u64) -> u64 {
-        self.storage.visit(&self.clock, Some(|_| 0), |cell| cell.take_up_to(&self.clock, n))
+        self.storage.visit(&self.clock, Access::Take(|_| 0), |cell| cell.take_up_to(&self.clock, n))
     }
 
     /// The balance now, with its fraction: negative in debt, and infinite if unlimited. It includes
@@ -151,8 +161,9 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn available(&self) -> f64 {
-        self.storage
-            .visit(&self.clock, None, |cell| cell.update(&self.clock, |b| Step::Keep(b.tokens())))
+        self.storage.visit(&self.clock, Access::Read, |cell| {
+            cell.update(&self.clock, |b| Step::Keep(b.tokens()))
+        })
     }
 
     /// The quota in force.
@@ -229,7 +240,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
 
     #[inline]
     pub(crate) fn adjust(&self, verb: impl Fn(Balance) -> Step<()>) {
-        self.storage.visit(&self.clock, None, |cell| cell.adjust(&self.clock, &verb));
+        self.storage.visit(&self.clock, Access::Adjust, |cell| cell.adjust(&self.clock, &verb));
     }
 }
 

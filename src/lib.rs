@@ -7,6 +7,8 @@ mod cas;
 mod clock;
 #[cfg(feature = "tower")]
 pub mod http;
+#[cfg(feature = "keyed")]
+mod keyed;
 mod line;
 mod quota;
 #[cfg(feature = "redis")]
@@ -15,6 +17,7 @@ mod scale;
 mod sharded;
 mod slots;
 mod state;
+mod storage;
 mod sync;
 mod verdict;
 mod wait;
@@ -25,6 +28,8 @@ pub use bucket::TokenBucket;
 #[cfg(feature = "tokio")]
 pub use clock::TokioClock;
 pub use clock::{Clock, DefaultClock, ManualClock, StdClock};
+#[cfg(feature = "keyed")]
+pub use keyed::{Key, KeyBucket, KeyedLimiter, RestoreError, SavedKey};
 pub use quota::{Quota, QuotaError};
 pub use sharded::ShardedBucket;
 pub use verdict::{Denied, Granted, Reason};

@@ -18,6 +18,15 @@ struct Slot {
     size: AtomicU64,
 }
 
+impl Slot {
+    /// Relaxed: callers check `version` afterwards, or hold a lock that the setter takes.
+    #[inline(always)]
+    fn read(&self) -> Scale {
+        let (speed, size) = (self.speed.load(Ordering::Relaxed), self.size.load(Ordering::Relaxed));
+        Scale { speed, capacity: size >> SHIFT_BITS, shift: size as u32 % (1 << SHIFT_BITS) }
+    }
+}
+
 fn size(scale: Scale) -> u64 {
     scale.capacity << SHIFT_BITS | u64::from(scale.shift)
 }
@@ -56,15 +65,21 @@ impl Slots {
         let Some(slot) = self.slots.get(word.generation()) else {
             return Loaded::Retired;
         };
-        // Relaxed: the fence pairs with the one in `stage`, so if either load saw a later setter's
-        // store, the load of `version` sees that setter's bump.
-        let (speed, size) = (slot.speed.load(Ordering::Relaxed), slot.size.load(Ordering::Relaxed));
+        let scale = slot.read();
+        // Pairs with the fence in `stage`: if `read` saw a later setter's store, the load below
+        // sees that setter's bump.
         fence(Ordering::Acquire);
         if self.version.load(Ordering::Relaxed) != version {
             return Loaded::Torn;
         }
-        let shift = size as u32 % (1 << SHIFT_BITS);
-        Loaded::Live(word, Scale { speed, capacity: size >> SHIFT_BITS, shift })
+        Loaded::Live(word, scale)
+    }
+
+    /// The quota of a generation that the caller's lock keeps in use.
+    #[cfg(feature = "keyed")]
+    #[inline]
+    pub(crate) fn get(&self, generation: usize) -> Scale {
+        self.slots[generation].read()
     }
 
     /// Fills the next slot and returns its generation. The caller holds the setters' lock, and

@@ -44,6 +44,26 @@ impl Word {
         Self((generation as u64) << LINE_BITS | line & LINE)
     }
 
+    /// A retired word that carries 62 bits of `payload`.
+    #[cfg(feature = "keyed")]
+    pub(crate) const fn retired(payload: u64) -> Self {
+        Self(!LINE | payload)
+    }
+
+    /// The same balance, for the same quota in another slot.
+    #[cfg(feature = "keyed")]
+    #[inline]
+    pub(crate) fn in_generation(self, generation: usize) -> Self {
+        Self((generation as u64) << LINE_BITS | self.0 & LINE)
+    }
+
+    /// `None` unless the word is retired.
+    #[cfg(feature = "keyed")]
+    #[inline]
+    pub(crate) fn payload(self) -> Option<u64> {
+        (self.generation() == GENERATIONS).then_some(self.0 & LINE)
+    }
+
     /// [`GENERATIONS`] if the word is retired.
     #[inline]
     pub(crate) fn generation(self) -> usize {

@@ -35,36 +35,32 @@ const GRACE: u64 = 10_000_000;
 /// a taker that misses a change is one that came before it. The exception is `reserved` in rule 4,
 /// which [`State::turn`] orders through the word.
 #[derive(Debug)]
-#[repr(C)]
 pub(crate) struct Line {
     reserved: AtomicU64,
     /// Zero once a taker has seen it pass.
     paused_until: AtomicU64,
     in_grace: AtomicBool,
-    locked: Mutex<Locked>,
+    pub(crate) max_waiters: u32,
+    /// Made on first use: most buckets are never waited on.
+    locked: Mutex<Option<Box<Locked>>>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Locked {
     queue: Queue,
-    max_waiters: u32,
     paused_until: u64,
     grace_until: u64,
 }
 
 impl Line {
-    pub(crate) fn new() -> Self {
-        let (queue, max_waiters) = (Queue::default(), DEFAULT_MAX_WAITERS);
+    pub(crate) fn new(max_waiters: u32) -> Self {
         Self {
             reserved: AtomicU64::new(0),
             paused_until: AtomicU64::new(0),
             in_grace: AtomicBool::new(false),
-            locked: Mutex::new(Locked { queue, max_waiters, paused_until: 0, grace_until: 0 }),
+            max_waiters,
+            locked: Mutex::new(None),
         }
-    }
-
-    pub(crate) fn set_max_waiters(&self, max_waiters: u32) {
-        lock(&self.locked).max_waiters = max_waiters;
     }
 
     /// Whether nobody waits and no pause is set.
@@ -120,11 +116,12 @@ impl Locked {
 impl State {
     /// Runs `op` under the line's lock, then wakes those that it called.
     fn with_line<T>(&self, op: impl FnOnce(&mut Locked) -> T) -> T {
-        let mut locked = lock(&self.line.locked);
-        let out = op(&mut locked);
-        self.publish(&locked);
+        let mut guard = lock(&self.line.locked);
+        let locked = guard.get_or_insert_default();
+        let out = op(locked);
+        self.publish(locked);
         let to_wake = std::mem::take(&mut locked.queue.to_wake);
-        drop(locked);
+        drop(guard);
         to_wake.into_iter().for_each(Waker::wake);
         out
     }
@@ -146,11 +143,15 @@ impl State {
 
     #[cold]
     pub(crate) fn retime_waiters(&self, clock: &dyn Clock) {
-        self.with_line(|locked| self.settle(clock, locked));
+        // A key that nobody waits on is not pinned, and may have been retired by now.
+        self.with_line(|locked| (locked.queue.tokens() > 0).then(|| self.settle(clock, locked)));
     }
 
     /// As [`State::retime_waiters`], and refuses at once all who can no longer be met.
     pub(crate) fn review_waiters(&self, clock: &dyn Clock) {
+        if self.line.reserved() == 0 {
+            return;
+        }
         self.with_line(|locked| {
             let view = self.view(clock, locked);
             locked.queue.review(&view);
@@ -178,7 +179,7 @@ impl State {
         let mut spare = [None, None];
         self.with_line(|locked| {
             if *presence == Presence::New {
-                locked.queue.admit(claim, &self.view(clock, locked), locked.max_waiters)?;
+                locked.queue.admit(claim, &self.view(clock, locked), self.line.max_waiters)?;
             }
             if std::mem::replace(presence, Presence::Queued) != Presence::Queued {
                 self.join(clock, locked, claim);

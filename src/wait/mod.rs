@@ -10,7 +10,7 @@ use seat::{Seat, Taken, verdict};
 use crate::bucket::TokenBucket;
 use crate::clock::{Clock, nanos};
 use crate::line::Ticket;
-use crate::state::Storage;
+use crate::storage::{Access, Storage};
 use crate::verdict::{Denied, Granted, Reason};
 
 /// How a caller is prepared to wait: for how long, and in which lane.
@@ -67,8 +67,8 @@ impl<C: Clock> TokenBucket<C> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[must_use]
-    pub fn with_max_waiters(self, max_waiters: u32) -> Self {
-        self.storage.0.line.set_max_waiters(max_waiters);
+    pub fn with_max_waiters(mut self, max_waiters: u32) -> Self {
+        self.storage.state.line.max_waiters = max_waiters;
         self
     }
 }
@@ -220,11 +220,11 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     pub(crate) fn take_at_hand(&self, n: u64) -> Option<Taken> {
         self.storage.visit(
             &self.clock,
-            Some(|denied| Some(Err(denied))),
+            Access::Take(|denied| Some(Err(denied))),
             #[inline(always)]
-            |cell| {
+            move |cell| {
                 if n > 0 && cell.state.is_some_and(|state| state.line.in_grace()) {
-                    return Some(None);
+                    return Some((None, 0));
                 }
                 cell.take(&self.clock, n, |before, step| {
                     step.map(|verdict| match verdict {

@@ -8,7 +8,7 @@ use super::Wait;
 use crate::balance::Balance;
 use crate::clock::Clock;
 use crate::line::{Claim, Presence, Ticket, Turn};
-use crate::state::Pinned;
+use crate::storage::Pinned;
 use crate::verdict::{Denied, Granted, Verdict};
 
 /// A grant, with the balance that it was taken from, so that it can be given back.

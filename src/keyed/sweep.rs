@@ -1,0 +1,105 @@
+//! When full keys are dropped. Callers do it, a bounded share at a time, so there is no thread.
+
+use std::hash::BuildHasher;
+
+use crossbeam_epoch::Guard;
+
+use super::map::SHARDS;
+use super::{Key, KeyedLimiter};
+use crate::clock::Clock;
+use crate::sync::{AtomicU64, Mutex, Ordering, lock, try_lock};
+
+/// How long a key has been full before it is dropped, in nanoseconds. A busy key under a generous
+/// quota is full between its calls, and would otherwise be dropped and added all the time.
+pub(super) const LINGER: u64 = 250_000_000;
+
+/// The least time between passes over all keys, in nanoseconds.
+const REST: u64 = 1_000_000_000;
+
+/// More rest for each live key, which keeps passes under a hundredth of one core.
+const REST_PER_KEY: u64 = 1000;
+
+/// At the limit of keys, the rest for each key that was looked at without making room.
+const CROWDED_REST_PER_KEY: u64 = 50;
+
+/// A call moves on to another shard only if it has looked at fewer keys than this.
+const STEP: usize = 1024;
+
+/// The times are Relaxed: a stale one only moves a step to another call.
+#[derive(Default)]
+pub(super) struct Sweeper {
+    /// From this clock reading on, each call takes a step, until the pass is over.
+    due: AtomicU64,
+    crowded_due: AtomicU64,
+    /// The next shard of the pass, and of the search for room.
+    cursors: Mutex<[usize; 2]>,
+}
+
+impl Sweeper {
+    pub(super) fn new(now: u64) -> Self {
+        Self { due: AtomicU64::new(now.saturating_add(REST)), ..Self::default() }
+    }
+}
+
+impl<K: Key, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
+    /// Takes a step of the pass if one is due. It waits for no lock.
+    #[inline(always)]
+    pub(super) fn tidy(&self, now: u64, guard: &Guard) {
+        if now >= self.sweeper.due.load(Ordering::Relaxed) {
+            self.continue_pass(now, guard);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn continue_pass(&self, now: u64, guard: &Guard) {
+        let Some(mut cursors) = try_lock(&self.sweeper.cursors) else { return };
+        let (shards, _) = self.step(cursors[0]..SHARDS, now, LINGER, guard);
+        cursors[0] = (cursors[0] + shards) % SHARDS;
+        if cursors[0] == 0 {
+            let rest = REST.max(self.len() as u64 * REST_PER_KEY);
+            self.sweeper.due.store(now.saturating_add(rest), Ordering::Relaxed);
+        }
+    }
+
+    /// At the limit of keys: looks for any that are full. Returns whether there is room now.
+    #[cold]
+    pub(super) fn make_room(&self, guard: &Guard) -> bool {
+        let now = self.clock.now_nanos();
+        if now >= self.sweeper.crowded_due.load(Ordering::Relaxed) {
+            let mut cursors = lock(&self.sweeper.cursors);
+            let (shards, keys) = self.step(cursors[1]..cursors[1] + SHARDS, now, 0, guard);
+            cursors[1] = (cursors[1] + shards) % SHARDS;
+            if self.len() >= self.max_keys {
+                let rest = (keys + shards) as u64 * CROWDED_REST_PER_KEY;
+                self.sweeper.crowded_due.store(now.saturating_add(rest), Ordering::Relaxed);
+            }
+        }
+        self.len() < self.max_keys
+    }
+
+    /// Sweeps the first few of `shards`, and returns how many shards and keys that was.
+    fn step(
+        &self,
+        shards: std::ops::Range<usize>,
+        now: u64,
+        linger: u64,
+        guard: &Guard,
+    ) -> (usize, usize) {
+        let (mut swept, mut keys) = (0, 0);
+        for index in shards.map(|index| index % SHARDS) {
+            if keys >= STEP {
+                break;
+            }
+            swept += 1;
+            if let Some(mut shard) =
+                self.map.table(index, guard).and_then(|_| self.map.try_lock(index, guard))
+            {
+                let scale = self.slots.get(*shard.generation());
+                keys += shard.evict(scale, now, linger);
+                shard.shrink();
+            }
+        }
+        (swept, keys)
+    }
+}

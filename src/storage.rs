@@ -1,0 +1,82 @@
+//! Where a [`TokenBucket`](crate::TokenBucket) keeps its word, so that a bucket that stands alone
+//! and a key of a keyed limiter share one set of verbs.
+
+use std::ops::Deref;
+
+use crossbeam_utils::CachePadded;
+
+use crate::clock::Clock;
+use crate::quota::Quota;
+use crate::state::{Cell, NEVER_RETIRED, Outcome, State};
+use crate::sync::{Mutex, lock};
+use crate::verdict::Denied;
+
+/// The storage of a bucket. It cannot be named or implemented outside this crate.
+pub trait Storage: Sync {
+    /// Runs `op` on the bucket's word, again if that was retired.
+    fn visit<T>(
+        &self,
+        clock: &impl Clock,
+        access: Access<T>,
+        op: impl Fn(Cell<'_>) -> Outcome<T>,
+    ) -> T;
+
+    /// The bucket as a whole state, which can be waited on. It fails only if `may_refuse`.
+    fn pin(&self, clock: &impl Clock, may_refuse: bool) -> Result<Pinned<'_>, Denied>;
+
+    fn quota(&self) -> Quota;
+}
+
+/// What a visit may do to a key that is absent, or is under another quota.
+#[derive(Debug)]
+pub enum Access<T> {
+    /// It changes nothing.
+    Read,
+    /// If there is no room for the key, this turns the refusal into the result.
+    Take(fn(Denied) -> T),
+    /// Room is made, so that no debt is lost.
+    Adjust,
+}
+
+/// A [`State`] that cannot be retired while this is held.
+#[derive(Debug)]
+pub enum Pinned<'a> {
+    Own(&'a State),
+    #[cfg(feature = "keyed")]
+    Key(std::sync::Arc<crate::keyed::Promoted>),
+}
+
+impl Deref for Pinned<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        match self {
+            Self::Own(state) => state,
+            #[cfg(feature = "keyed")]
+            Self::Key(promoted) => &promoted.state,
+        }
+    }
+}
+
+/// The storage of a bucket that stands alone.
+#[derive(Debug)]
+pub struct Own {
+    pub(crate) state: CachePadded<State>,
+    /// The setters' lock, which takers never touch.
+    pub(crate) quota: Mutex<Quota>,
+}
+
+impl Storage for Own {
+    #[inline(always)]
+    fn visit<T>(&self, _: &impl Clock, _: Access<T>, op: impl Fn(Cell<'_>) -> Outcome<T>) -> T {
+        op(self.state.cell()).expect(NEVER_RETIRED).0
+    }
+
+    fn pin(&self, _: &impl Clock, _: bool) -> Result<Pinned<'_>, Denied> {
+        Ok(Pinned::Own(&self.state))
+    }
+
+    fn quota(&self) -> Quota {
+        *lock(&self.quota)
+    }
+}
