@@ -8,7 +8,9 @@ use tokenwell::{ShardedBucket, TokenBucket};
 use tokenwell_benches::buckets::{
     Bucket, CONTENDERS, Governor, Load, Run, StdMutex, thread_counts,
 };
-use tokenwell_benches::{Table, alternate, figure, median, ratio, run_threads, wanted};
+use tokenwell_benches::{
+    Table, alternate, figure, median, pin_to_core, ratio, run_threads, wanted,
+};
 
 const ROUNDS: usize = 9;
 const ROUND: Duration = Duration::from_millis(25);
@@ -25,17 +27,24 @@ fn timer(run: Run, load: Load, threads: usize, work: bool) -> impl FnMut() -> f6
 
 fn floor(name: &'static str) {
     let clock = quanta::Clock::new();
-    let [bare, granted, refused] = alternate(
+    let bucket = TokenBucket::under(Load::Granted);
+    let keep = || black_box(bucket.try_acquire(black_box(1))).is_ok();
+    let [bare, granted, refused, kept] = alternate(
         3 * ROUNDS,
         [
             &mut || run_threads(1, ROUND, |_| || black_box(clock.raw()) > 0).nanos_per_call(),
             &mut timer(TokenBucket::run, Load::Granted, 1, false),
             &mut timer(TokenBucket::run, Load::Refused, 1, false),
+            &mut || run_threads(1, ROUND, |_| keep).nanos_per_call(),
         ],
     );
     let mut table = Table::new(name, &["One thread", "ns", "Against the counter"]);
-    for (case, nanos) in [("A bare counter read", bare), ("Granted", granted), ("Refused", refused)]
-    {
+    for (case, nanos) in [
+        ("A bare counter read", bare),
+        ("Granted", granted),
+        ("Refused", refused),
+        ("Granted, any cost, whole verdict kept", kept),
+    ] {
         table.row(&[case.into(), figure(nanos), ratio(nanos, bare)]);
     }
     table.save();
@@ -70,7 +79,8 @@ const PERCENTILES: [f64; 5] = [50.0, 90.0, 99.0, 99.9, 99.99];
 fn percentiles<B: Bucket>(threads: usize) -> [f64; 5] {
     let (bucket, clock, barrier) =
         (B::under(Load::Granted), quanta::Clock::new(), Barrier::new(threads));
-    let time_calls = || {
+    let time_calls = |index| {
+        pin_to_core(index);
         let mut times = vec![1; 4_000_000];
         times.clear();
         barrier.wait();
@@ -83,7 +93,8 @@ fn percentiles<B: Bucket>(threads: usize) -> [f64; 5] {
         times
     };
     let mut times: Vec<_> = std::thread::scope(|scope| {
-        let handles: Vec<_> = (0..threads).map(|_| scope.spawn(time_calls)).collect();
+        let handles: Vec<_> =
+            (0..threads).map(|index| scope.spawn(move || time_calls(index))).collect();
         handles.into_iter().flat_map(|handle| handle.join().unwrap()).collect()
     });
     times.sort_unstable();

@@ -53,6 +53,7 @@ impl Balance {
     }
 
     /// A full bucket whose quota is in the slot `generation`.
+    #[inline]
     pub(crate) fn full(generation: usize, scale: Scale, now: u64) -> Self {
         Self::read(Word::new(generation, scale.full(), scale.refill(now) as u64), scale, now)
     }
@@ -91,11 +92,13 @@ impl Balance {
     }
 
     /// The most that the bucket holds when `slack` nanoseconds of refill may pass its capacity.
+    #[inline]
     pub(crate) fn ceiling(self, slack: u64) -> i64 {
         self.scale.full() + self.scale.refill(slack) as i64
     }
 
     /// This balance with up to `slack` nanoseconds of overflow kept, for waiters who woke late.
+    #[inline]
     pub(crate) fn banked(self, slack: u64) -> Self {
         let units = self.word.units(self.scale.refill(self.now) as u64, self.ceiling(slack));
         Self { units, ..self }

@@ -56,13 +56,24 @@ pub(crate) fn update<C: Clock + ?Sized, T>(
 ) -> Option<T> {
     match attempt(word, slots, clock, &verb, false) {
         Attempt::Done(out) => Some(out),
-        Attempt::Again(why) => retry(word, slots, clock, verb, why),
+        Attempt::Again(why) => out_of_line(move || retry(word, slots, clock, verb, why)),
     }
 }
 
-/// Out of line, so that the first attempt keeps its values in registers.
-#[cold]
-#[inline(never)]
+/// Runs a slow path out of line, with its result in a place of its own. A plain call would share one
+/// place in memory with the fast path, whose result then cannot stay in registers.
+#[inline(always)]
+pub(crate) fn out_of_line<T>(slow: impl FnOnce() -> T) -> T {
+    #[cold]
+    #[inline(never)]
+    fn run<T>(slow: impl FnOnce() -> T, out: &mut Option<T>) {
+        *out = Some(slow());
+    }
+    let mut out = None;
+    run(slow, &mut out);
+    out.expect("`run` has set it")
+}
+
 fn retry<C: Clock + ?Sized, T>(
     word: &AtomicU64,
     slots: &Slots,

@@ -121,7 +121,7 @@ impl<C: Clock> ShardedBucket<C> {
     pub fn try_acquire(&self, n: u64) -> Result<Granted, Denied> {
         let home = HOME.with(Cell::get);
         let Some(stock) = self.stocks.get(home & self.stocks.len().wrapping_sub(1)) else {
-            return self.update(|balance| balance.take(n));
+            return cas::out_of_line(move || self.update(move |balance| balance.take(n)));
         };
         let held = stock.load(Ordering::Relaxed);
         if held as i64 > 0 && held >= n {
@@ -131,19 +131,21 @@ impl<C: Clock> ShardedBucket<C> {
             }
             HOME.with(|cell| cell.set(home.wrapping_add(1)));
         }
+        self.take_from_word(stock, held, n)
+    }
+
+    #[inline(never)]
+    fn take_from_word(&self, stock: &AtomicU64, held: u64, n: u64) -> Verdict {
         // A bucket that is running low serves calls itself, and keeps no tokens aside.
-        let direct = self.update(|balance| {
-            let spare = balance.whole_tokens().saturating_sub(n);
-            if (1..=self.batch / 2).contains(&n) && spare >= self.batch && held < n {
-                return Step::Keep(None);
-            }
-            balance.take(n).map(Some)
+        let small = (1..=self.batch / 2).contains(&n) && held < n;
+        let direct = self.update(move |balance| match balance.whole_tokens().checked_sub(n) {
+            Some(spare) if small && spare >= self.batch => Step::Keep(None),
+            None if n <= self.scale.capacity && self.is_stocked() => Step::Keep(None),
+            _ => balance.take(n).map(Some),
         });
-        match direct {
-            Some(Err(_)) if self.is_stocked() => self.gather(n),
-            Some(verdict) => verdict,
-            None => self.draw(stock, held, n),
-        }
+        direct.unwrap_or_else(|| {
+            cas::out_of_line(move || if small { self.draw(stock, held, n) } else { self.gather(n) })
+        })
     }
 
     /// The quota that the bucket was made with.
@@ -180,7 +182,6 @@ impl<C: Clock> ShardedBucket<C> {
     }
 
     /// Takes `n` from the word, and with it what tops up `stock` from `held`.
-    #[cold]
     fn draw(&self, stock: &AtomicU64, held: u64, n: u64) -> Verdict {
         if stock.compare_exchange(held, MOVING, Ordering::Acquire, Ordering::Relaxed).is_ok() {
             let drawn = self.update(|balance| balance.take(n + self.batch - held));
@@ -193,7 +194,6 @@ impl<C: Clock> ShardedBucket<C> {
     }
 
     /// Takes `n` from the word, emptying stocks into it for as long as it is short (rule 3).
-    #[cold]
     fn gather(&self, n: u64) -> Verdict {
         let mark = |held| (held as i64 > 0).then_some(MOVING);
         for stock in &self.stocks {

@@ -11,6 +11,9 @@ use crate::word::{GENERATIONS, Word};
 
 const SHIFT_BITS: u32 = 6;
 
+/// A version's remainder by this is its generation. The value of retired words is skipped.
+const STRIDE: u64 = GENERATIONS as u64 + 1;
+
 #[derive(Debug)]
 struct Slot {
     speed: AtomicU64,
@@ -47,6 +50,7 @@ pub(crate) enum Loaded {
 
 impl Slots {
     /// Slots whose generation 0 is `scale`.
+    #[inline]
     pub(crate) fn new(scale: Scale) -> Self {
         let slot =
             |_| Slot { speed: AtomicU64::new(scale.speed), size: AtomicU64::new(size(scale)) };
@@ -62,10 +66,13 @@ impl Slots {
         // Acquire pairs with the CAS that wrote the word. It makes the named slot visible, and puts
         // the writer's clock reading before the one that the caller takes next.
         let word = Word(word.load(Ordering::Acquire));
-        let Some(slot) = self.slots.get(word.generation()) else {
-            return Loaded::Retired;
+        // The latest slot is read without waiting for the word, which nearly always names it.
+        let latest = (version % STRIDE) as usize;
+        let scale = match self.slots.get(latest) {
+            Some(slot) if word.generation() == latest => slot.read(),
+            _ if word.generation() == GENERATIONS => return Loaded::Retired,
+            _ => self.earlier(word),
         };
-        let scale = slot.read();
         // Pairs with the fence in `stage`: if `read` saw a later setter's store, the load below
         // sees that setter's bump.
         fence(Ordering::Acquire);
@@ -73,6 +80,11 @@ impl Slots {
             return Loaded::Torn;
         }
         Loaded::Live(word, scale)
+    }
+
+    #[cold]
+    fn earlier(&self, word: Word) -> Scale {
+        self.slots[word.generation()].read()
     }
 
     /// The quota of a generation that the caller's lock keeps in use.
@@ -87,9 +99,10 @@ impl Slots {
     pub(crate) fn stage(&self, scale: Scale) -> usize {
         // Relaxed: only holders of the setters' lock write `version`. For the rest, see `load`.
         let version = self.version.load(Ordering::Relaxed) + 1;
+        let version = version + u64::from(version % STRIDE == GENERATIONS as u64);
         self.version.store(version, Ordering::Release);
         fence(Ordering::Release);
-        let generation = (version % GENERATIONS as u64) as usize;
+        let generation = (version % STRIDE) as usize;
         self.slots[generation].speed.store(scale.speed, Ordering::Relaxed);
         self.slots[generation].size.store(size(scale), Ordering::Relaxed);
         generation

@@ -19,6 +19,7 @@ pub struct State {
 
 impl State {
     /// A bucket that holds `balance`, which is in generation 0.
+    #[inline]
     pub(crate) fn new(balance: Balance, max_waiters: u32) -> Self {
         Self {
             word: AtomicU64::new(balance.word().0),
@@ -88,7 +89,9 @@ impl Cell<'_> {
         finish: impl Fn(Balance, Step<Verdict>) -> Step<T>,
     ) -> Outcome<T> {
         match self.state {
-            Some(state) if !state.line.is_open() => Self::take_behind(state, clock, n, finish),
+            Some(state) if !state.line.is_open() => {
+                cas::out_of_line(move || Self::take_behind(state, clock, n, finish))
+            }
             _ => self.update(
                 clock,
                 #[inline(always)]
@@ -97,8 +100,6 @@ impl Cell<'_> {
         }
     }
 
-    #[cold]
-    #[inline(never)]
     fn take_behind<T>(
         state: &State,
         clock: &impl Clock,

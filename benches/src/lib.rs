@@ -5,4 +5,4 @@ mod table;
 mod timing;
 
 pub use table::{Table, figure, ratio};
-pub use timing::{Sample, alternate, median, run_threads, wanted};
+pub use timing::{Sample, alternate, median, pin_to_core, run_threads, wanted};

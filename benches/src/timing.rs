@@ -27,6 +27,12 @@ impl Sample {
     }
 }
 
+/// Keeps this thread on one core, so that two threads of a short run do not share one by chance.
+pub fn pin_to_core(index: usize) {
+    let cores = core_affinity::get_core_ids().unwrap();
+    core_affinity::set_for_current(cores[index % cores.len()]);
+}
+
 /// Makes a caller on each of `threads` threads, and calls them all in a loop for `duration`.
 pub fn run_threads<F: FnMut() -> bool>(
     threads: usize,
@@ -36,6 +42,7 @@ pub fn run_threads<F: FnMut() -> bool>(
     const BATCH: u64 = 2048;
     let barrier = Barrier::new(threads);
     let run = |index| {
+        pin_to_core(index);
         let (mut call, mut calls, mut grants) = (caller(index), 0, 0);
         barrier.wait();
         let start = Instant::now();

@@ -41,6 +41,7 @@ fn address(word: Word) -> Option<*const Promoted> {
 pub(super) struct Entry(AtomicU64);
 
 impl Entry {
+    #[inline]
     pub(super) fn gone() -> Self {
         Self(AtomicU64::new(GONE.0))
     }
@@ -59,6 +60,7 @@ impl Entry {
     }
 
     /// Relaxed on failure: the caller loads the word again.
+    #[inline]
     fn replace(&self, seen: Word, next: Word) -> bool {
         self.0.compare_exchange(seen.0, next.0, Ordering::AcqRel, Ordering::Relaxed).is_ok()
     }

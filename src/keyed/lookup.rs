@@ -9,9 +9,9 @@ use crossbeam_epoch::Guard;
 use super::entry::Entry;
 use super::map::{Shard, shard_of};
 use super::promoted::Promoted;
-use super::sweep::LINGER;
 use super::{Key, KeyedLimiter, convert};
 use crate::balance::Balance;
+use crate::cas::out_of_line;
 use crate::clock::Clock;
 use crate::quota::Quota;
 use crate::scale::Scale;
@@ -70,9 +70,9 @@ where
         };
         let (out, now) = match quick {
             Some(done) => done,
-            None => {
+            None => out_of_line(move || {
                 Self { limiter, key, quota }.visit_slowly(hash, entry.is_some(), guard, access, op)
-            }
+            }),
         };
         limiter.tidy(now, guard);
         out
@@ -146,7 +146,6 @@ where
         None
     }
 
-    #[inline(never)]
     fn visit_slowly<T>(
         self,
         hash: u64,
@@ -173,7 +172,8 @@ where
                     convert(entry.balance(slots, clock, guard), 0, scale)
                 }
                 Some(entry) => {
-                    return op(self.promote(shard, entry, guard).state.cell()).expect(NEVER_RETIRED);
+                    return op(self.promote(shard, entry, guard).state.cell())
+                        .expect(NEVER_RETIRED);
                 }
             };
             // The verb runs on a bucket of our own, which is stored only if the verb changed it.
@@ -214,13 +214,8 @@ where
         shard
             .count_key(if may_refuse { self.limiter.max_keys } else { usize::MAX })
             .then_some(())?;
-        let entry = entry.unwrap_or_else(|| {
-            if shard.is_crowded() {
-                let scale = self.limiter.slots.get(*shard.generation());
-                shard.evict(scale, now, LINGER);
-            }
-            shard.add(hash, self.key.to_key())
-        });
+        let entry =
+            entry.unwrap_or_else(|| shard.add(hash, self.key.to_key(), &self.limiter.slots, now));
         shard.fill(entry, word());
         Some(entry)
     }

@@ -13,12 +13,19 @@ use crossbeam_utils::CachePadded;
 
 use super::entry::Entry;
 use super::table::Table;
-use crate::scale::Scale;
+use crate::slots::Slots;
 use crate::sync::{AtomicPtr, AtomicUsize, Mutex, MutexGuard, Ordering, lock, try_lock};
 use crate::word::Word;
 
 /// A rebuild copies one shard, so their number bounds the slowest call.
 pub(super) const SHARDS: usize = if cfg!(tokenwell_loom) { 2 } else { 512 };
+
+/// How long a key has been full before it is dropped, in nanoseconds. A busy key under a generous
+/// quota is full between its calls, and would otherwise be dropped and added all the time.
+pub(super) const LINGER: u64 = 250_000_000;
+
+/// The same while dropped keys are not coming back. It keeps a flood small enough to stay in cache.
+const BRIEF_LINGER: u64 = 5_000_000;
 
 #[derive(Default)]
 struct Books {
@@ -27,11 +34,14 @@ struct Books {
     /// Those among them that are gone.
     gone: usize,
     generation: usize,
+    /// The hash of a key that was dropped to make room and has not come back, which suggests a
+    /// flood of keys that are used once.
+    witness: Option<u64>,
 }
 
 pub(super) struct Map<K, S> {
     /// Apart from the locks, so that readers share no cache line with them. Null if empty.
-    tables: Box<[AtomicPtr<Table<K>>; SHARDS]>,
+    tables: [AtomicPtr<Table<K>>; SHARDS],
     books: Box<[Mutex<Books>; SHARDS]>,
     hasher: S,
     /// Relaxed: it is a count, and guards no memory.
@@ -55,7 +65,7 @@ fn load<'g, K>(table: &AtomicPtr<Table<K>>, _: &'g Guard) -> Option<&'g Table<K>
 impl<K, S> Map<K, S> {
     pub(super) fn new(hasher: S) -> Self {
         Self {
-            tables: Box::new(std::array::from_fn(|_| AtomicPtr::new(std::ptr::null_mut()))),
+            tables: std::array::from_fn(|_| AtomicPtr::new(std::ptr::null_mut())),
             books: Box::new(std::array::from_fn(|_| Mutex::default())),
             hasher,
             len: CachePadded::new(AtomicUsize::new(0)),
@@ -147,16 +157,17 @@ impl<'g, K: super::Key, S: BuildHasher> Shard<'g, K, S> {
         self.table().into_iter().flat_map(Table::iter).filter(|(_, entry)| !entry.is_gone())
     }
 
-    pub(super) fn is_crowded(&self) -> bool {
-        self.books.used >= self.table().map_or(0, Table::room)
-    }
-
-    /// Adds a key that has no entry, as one that is gone.
+    /// Adds a key that has no entry, as one that is gone. A table with no room is swept and rebuilt.
     #[inline]
-    pub(super) fn add(&mut self, hash: u64, key: K) -> &'g Entry {
+    pub(super) fn add(&mut self, hash: u64, key: K, slots: &Slots, now: u64) -> &'g Entry {
+        self.books.witness.take_if(|witness| *witness == hash);
         let table = match self.table() {
-            Some(table) if !self.is_crowded() => table,
-            _ => self.rebuild(),
+            Some(table) if self.books.used < table.room() => table,
+            _ => {
+                let linger = if self.books.witness.is_some() { BRIEF_LINGER } else { LINGER };
+                self.books.witness = self.evict(slots, now, linger).map(|key| self.map.hash(key));
+                self.rebuild()
+            }
         };
         self.books.used += 1;
         self.books.gone += 1;
@@ -178,13 +189,18 @@ impl<'g, K: super::Key, S: BuildHasher> Shard<'g, K, S> {
         entry.set(word);
     }
 
-    /// Evicts what [`Entry::evict`] allows, and returns how many keys it looked at.
-    pub(super) fn evict(&mut self, scale: Scale, now: u64, linger: u64) -> usize {
-        let evicted =
-            self.iter().filter(|(_, entry)| entry.evict(scale, now, linger, self.guard)).count();
+    pub(super) fn used(&self) -> usize {
+        self.books.used
+    }
+
+    /// Evicts what [`Entry::evict`] allows, and returns one of those keys.
+    pub(super) fn evict(&mut self, slots: &Slots, now: u64, linger: u64) -> Option<&'g K> {
+        let (scale, mut evicted) = (slots.get(self.books.generation), 0);
+        let keys = self.iter().filter(|(_, entry)| entry.evict(scale, now, linger, self.guard));
+        let last = keys.inspect(|_| evicted += 1).last();
         self.books.gone += evicted;
         self.map.len.fetch_sub(evicted, Ordering::Relaxed);
-        self.books.used
+        last.map(|(key, _)| key)
     }
 
     /// Gives memory back if most of the keys are gone.

@@ -4,14 +4,10 @@ use std::hash::BuildHasher;
 
 use crossbeam_epoch::Guard;
 
-use super::map::SHARDS;
+use super::map::{LINGER, SHARDS};
 use super::{Key, KeyedLimiter};
 use crate::clock::Clock;
 use crate::sync::{AtomicU64, Mutex, Ordering, lock, try_lock};
-
-/// How long a key has been full before it is dropped, in nanoseconds. A busy key under a generous
-/// quota is full between its calls, and would otherwise be dropped and added all the time.
-pub(super) const LINGER: u64 = 250_000_000;
 
 /// The least time between passes over all keys, in nanoseconds.
 const REST: u64 = 1_000_000_000;
@@ -95,8 +91,8 @@ impl<K: Key, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
             if let Some(mut shard) =
                 self.map.table(index, guard).and_then(|_| self.map.try_lock(index, guard))
             {
-                let scale = self.slots.get(*shard.generation());
-                keys += shard.evict(scale, now, linger);
+                keys += shard.used();
+                shard.evict(&self.slots, now, linger);
                 shard.shrink();
             }
         }

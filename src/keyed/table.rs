@@ -44,6 +44,17 @@ fn tag(hash: u64) -> u64 {
     hash & 0x7f | 0x80
 }
 
+/// Starts loading a group's slots, so that its cache miss overlaps the one on its tags.
+#[inline(always)]
+fn prefetch<K>(_slots: &[Slot<K>; GROUP]) {
+    #[cfg(target_arch = "x86_64")]
+    for slot in _slots.iter().step_by((64 / size_of::<Slot<K>>()).max(1)) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 processor has SSE, and a prefetch changes nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(slot).cast()) };
+    }
+}
+
 impl<K> Table<K> {
     /// An empty table whose [`room`](Self::room) is at least `keys`.
     pub(super) fn with_room(keys: usize) -> Self {
@@ -93,6 +104,7 @@ impl<K> Table<K> {
         K: Borrow<Q>,
     {
         let mut group = self.home(hash);
+        prefetch(&self.groups[group]);
         loop {
             let tags = self.tags(group);
             let differ = tags ^ (tag(hash) * LOW_BITS);

@@ -53,6 +53,7 @@ struct Locked {
 }
 
 impl Line {
+    #[inline]
     pub(crate) fn new(max_waiters: u32) -> Self {
         Self {
             reserved: AtomicU64::new(0),
