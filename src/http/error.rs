@@ -1,0 +1,49 @@
+//! Why a layer's setting was rejected.
+
+use std::fmt;
+
+/// A setting that a [`RateLimitLayer`](super::RateLimitLayer) cannot take. Its text names the value
+/// and what is allowed.
+///
+/// ```
+/// # use tokenwell::{Quota, http::RateLimitLayer};
+/// let error = RateLimitLayer::per_ip(Quota::per_second(5)?).ipv6_prefix(129).unwrap_err();
+/// assert_eq!(error.to_string(), "an IPv6 prefix of 129 bits is over the limit of 128");
+/// # Ok::<(), tokenwell::QuotaError>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LayerError(Cause);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Cause {
+    NotANetwork(String),
+    TrustsEveryone(String),
+    Prefix(u8),
+}
+
+impl From<Cause> for LayerError {
+    fn from(cause: Cause) -> Self {
+        Self(cause)
+    }
+}
+
+impl fmt::Display for LayerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Cause::NotANetwork(text) => write!(
+                f,
+                "the proxy {text:?} is not an address or a network, such as 192.0.2.7 or 10.0.0.0/8"
+            ),
+            Cause::TrustsEveryone(text) => write!(
+                f,
+                "trusting {text:?} would let every client choose its own address; \
+                 list only the proxies' networks"
+            ),
+            Cause::Prefix(bits) => {
+                write!(f, "an IPv6 prefix of {bits} bits is over the limit of 128")
+            }
+        }
+    }
+}
+
+impl std::error::Error for LayerError {}

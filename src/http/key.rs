@@ -1,0 +1,141 @@
+//! Which bucket a request draws on.
+
+use std::fmt::{self, Write};
+use std::hash::{Hash, Hasher};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use super::refusal::Refusal;
+
+pub(super) const DEFAULT_RULE: &str = "default";
+pub(super) const DEFAULT_IPV6_PREFIX: u8 = 64;
+
+/// The name of one bucket: an address or a text, within a rule.
+///
+/// Keys of different kinds or rules are never equal, and never print alike. The printed form is
+/// the key in Redis.
+///
+/// ```
+/// use tokenwell::http::Key;
+///
+/// assert_eq!(Key::ip("192.0.2.1".parse()?).to_string(), "default:ip:192.0.2.1");
+/// assert_eq!(Key::text("alice")?.in_rule("login").to_string(), "login:text:alice");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Key {
+    rule: &'static str,
+    owner: Owner,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Owner {
+    Everyone,
+    V4(Ipv4Addr),
+    V6 { network: Ipv6Addr, prefix: u8 },
+    Text(Box<str>),
+}
+
+impl Key {
+    /// The longest text, in bytes. Strangers write keys, and the limiter must store them.
+    pub const MAX_TEXT: usize = 512;
+
+    /// The one key that all requests share when nothing tells them apart.
+    pub const EVERYONE: Self = Self::of(Owner::Everyone);
+
+    const fn of(owner: Owner) -> Self {
+        Self { rule: DEFAULT_RULE, owner }
+    }
+
+    /// An IPv4 address, mapped or not, or the /64 around an IPv6 address: one subscriber has at
+    /// least that many to choose from.
+    ///
+    /// ```
+    /// # use tokenwell::http::Key;
+    /// assert_eq!(Key::ip("2001:db8::1".parse()?), Key::ip("2001:db8::2".parse()?));
+    /// assert_eq!(Key::ip("::ffff:192.0.2.1".parse()?), Key::ip("192.0.2.1".parse()?));
+    /// # Ok::<(), std::net::AddrParseError>(())
+    /// ```
+    #[inline]
+    pub fn ip(address: IpAddr) -> Self {
+        Self::ip_with_prefix(address, DEFAULT_IPV6_PREFIX)
+    }
+
+    /// [`Key::ip`] with IPv6 grouped by its first `ipv6_prefix` bits, of the 128 that it has.
+    ///
+    /// ```
+    /// # use tokenwell::http::Key;
+    /// let key = Key::ip_with_prefix("2001:db8:1:2::3".parse()?, 48);
+    /// assert_eq!(key.to_string(), "default:ip:2001:db8:1::/48");
+    /// # Ok::<(), std::net::AddrParseError>(())
+    /// ```
+    #[inline]
+    pub fn ip_with_prefix(address: IpAddr, ipv6_prefix: u8) -> Self {
+        Self::of(match address.to_canonical() {
+            IpAddr::V4(address) => Owner::V4(address),
+            IpAddr::V6(address) => {
+                let prefix = ipv6_prefix.min(128);
+                let network = address.to_bits() & !u128::MAX.unbounded_shr(prefix.into());
+                Owner::V6 { network: network.into(), prefix }
+            }
+        })
+    }
+
+    /// Any text, such as a user's name or an API key, compared exactly.
+    ///
+    /// # Errors
+    /// [`Refusal::KeyTooLong`] past [`Key::MAX_TEXT`] bytes.
+    ///
+    /// ```
+    /// # use tokenwell::http::Key;
+    /// assert_ne!(Key::text("alice")?, Key::text("Alice")?);
+    /// assert!(Key::text(&"a".repeat(Key::MAX_TEXT + 1)).is_err());
+    /// # Ok::<(), tokenwell::http::Refusal>(())
+    /// ```
+    #[inline]
+    pub fn text(text: &str) -> Result<Self, Refusal> {
+        if text.len() > Self::MAX_TEXT {
+            return Err(Refusal::KeyTooLong);
+        }
+        Ok(Self::of(Owner::Text(text.into())))
+    }
+
+    /// This key among the buckets of the rule `name`, in place of `"default"`. [`Key`] has an
+    /// example.
+    #[inline]
+    #[must_use]
+    pub fn in_rule(self, name: &'static str) -> Self {
+        Self { rule: name, ..self }
+    }
+}
+
+/// One write to the hasher. Only the owner counts: a stranger chooses that, and the few rules and
+/// prefixes that share it are the program's own.
+impl Hash for Key {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match &self.owner {
+            Owner::Everyone => {}
+            Owner::V4(address) => state.write_u32(address.to_bits()),
+            Owner::V6 { network, .. } => state.write_u128(network.to_bits()),
+            Owner::Text(text) => text.hash(state),
+        }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The first bare colon ends the rule, so no text can pose as another rule's key.
+        for character in self.rule.chars() {
+            if matches!(character, ':' | '\\') {
+                f.write_char('\\')?;
+            }
+            f.write_char(character)?;
+        }
+        match &self.owner {
+            Owner::Everyone => f.write_str(":everyone"),
+            Owner::V4(address) => write!(f, ":ip:{address}"),
+            Owner::V6 { network, prefix } => write!(f, ":ip:{network}/{prefix}"),
+            Owner::Text(text) => write!(f, ":text:{text}"),
+        }
+    }
+}

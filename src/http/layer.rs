@@ -1,0 +1,258 @@
+//! [`RateLimitLayer`] and its options.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderName, Response};
+use tower_layer::Layer;
+
+use super::decision::Decision;
+use super::error::{Cause, LayerError};
+use super::limiter::Limiter;
+use super::rule::Rule;
+use super::service::{RateLimit, Shared};
+use super::settings::Settings;
+use crate::{KeyedLimiter, Quota};
+
+/// Refuses requests over a limit, without calling the inner service. Every clone, route and
+/// connection shares the limit.
+///
+/// A refusal is a 429 with `Retry-After` and a problem+json body, or status 8 for gRPC. Responses
+/// carry `X-RateLimit-Limit`, `-Remaining` and `-Reset`. A request with no key is refused too:
+/// [`Refusal`](super::Refusal) lists the cases.
+///
+/// ```
+/// use std::convert::Infallible;
+/// use std::net::SocketAddr;
+///
+/// use http::{Request, Response};
+/// use tokenwell::{Quota, http::RateLimitLayer};
+/// use tower::{ServiceBuilder, ServiceExt};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let service = ServiceBuilder::new()
+///     .layer(RateLimitLayer::per_ip(Quota::per_minute(1)?))
+///     .service_fn(async |_| Ok::<_, Infallible>(Response::new(String::new())));
+///
+/// let peer: SocketAddr = "192.0.2.1:5000".parse()?;
+/// let request = Request::builder().extension(peer).body(())?;
+/// assert_eq!(service.clone().oneshot(request.clone()).await?.status(), 200);
+/// assert_eq!(service.oneshot(request).await?.status(), 429);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RateLimitLayer {
+    settings: Shared,
+}
+
+impl RateLimitLayer {
+    /// A bucket of `quota` for each client address, in this process. IPv6 clients are grouped by
+    /// /64. Behind a load balancer, add [`trust_proxies`](Self::trust_proxies).
+    ///
+    /// The server must say who is connected:
+    ///
+    /// | Server | |
+    /// |---|---|
+    /// | axum | serve `app.into_make_service_with_connect_info::<SocketAddr>()` |
+    /// | hyper | insert the peer's `SocketAddr` into each request's extensions |
+    /// | tonic | enable this crate's feature `tonic` |
+    pub fn per_ip(quota: Quota) -> Self {
+        Self::new(KeyedLimiter::new(quota))
+    }
+
+    /// A layer over any [`Limiter`], keyed by client address. A single bucket limits all requests
+    /// together, and needs no address.
+    ///
+    /// ```
+    /// # use tokenwell::{Quota, TokenBucket, http::RateLimitLayer};
+    /// let overall = RateLimitLayer::new(TokenBucket::new(Quota::per_second(10_000)?));
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn new(limiter: impl Limiter) -> Self {
+        Self { settings: Arc::new(Settings::new(Arc::new(limiter)).into()) }
+    }
+
+    /// The limiter, for handlers to draw on, or to change the quota while serving.
+    ///
+    /// ```
+    /// # use tokenwell::{Quota, http::RateLimitLayer};
+    /// let limit = RateLimitLayer::per_ip(Quota::per_second(10)?);
+    /// let limiter = limit.limiter();
+    /// // Later, from anywhere:
+    /// limiter.set_quota("50/s".parse()?);
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn limiter(&self) -> Arc<dyn Limiter> {
+        self.settings.limiter.clone()
+    }
+
+    /// Believes the forwarding header when it comes from these addresses or networks. Without this,
+    /// no forwarding header counts.
+    ///
+    /// The header is walked from the right, across all its lines, and the client is the first hop
+    /// that is not listed. If a listed proxy names no address, that proxy stands for the client.
+    ///
+    /// # Errors
+    /// If an entry is neither an address nor a network, or is the whole internet.
+    ///
+    /// ```
+    /// # use tokenwell::{Quota, http::RateLimitLayer};
+    /// let limit = RateLimitLayer::per_ip(Quota::per_second(10)?);
+    /// assert!(limit.clone().trust_proxies(["10.0.0.0/8", "::1"]).is_ok());
+    /// assert!(limit.trust_proxies(["0.0.0.0/0"]).is_err());
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn trust_proxies(
+        mut self,
+        proxies: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Self, LayerError> {
+        for proxy in proxies {
+            self.settings().proxies.trust(proxy.as_ref())?;
+        }
+        Ok(self)
+    }
+
+    /// The one header that trusted proxies write, in place of `X-Forwarded-For`. `Forwarded` is read
+    /// as in RFC 7239, and any other as a list of addresses.
+    ///
+    /// ```
+    /// # use tokenwell::{Quota, http::RateLimitLayer};
+    /// let limit = RateLimitLayer::per_ip(Quota::per_second(10)?)
+    ///     .trust_proxies(["127.0.0.1"])?
+    ///     .forwarding_header("x-real-ip".parse()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn forwarding_header(mut self, name: HeaderName) -> Self {
+        self.settings().proxies.header = name;
+        self
+    }
+
+    /// Groups IPv6 clients by their first `bits` bits, in place of 64.
+    ///
+    /// # Errors
+    /// If `bits` is over 128.
+    ///
+    /// ```
+    /// # use tokenwell::{Quota, http::RateLimitLayer};
+    /// let limit = RateLimitLayer::per_ip(Quota::per_second(10)?).ipv6_prefix(56)?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn ipv6_prefix(mut self, bits: u8) -> Result<Self, LayerError> {
+        if bits > 128 {
+            return Err(Cause::Prefix(bits).into());
+        }
+        self.settings().ipv6_prefix = bits;
+        Ok(self)
+    }
+
+    /// Keys by the value of a header, in place of the address. A request without exactly one gets
+    /// a 400. Clients can invent values, so check them in a layer outside this one.
+    ///
+    /// ```
+    /// # use tokenwell::{KeyedLimiter, Quota, http::RateLimitLayer};
+    /// let per_key = KeyedLimiter::new(Quota::per_second(10)?);
+    /// let limit = RateLimitLayer::new(per_key).key_header("x-api-key".parse()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn key_header(mut self, name: HeaderName) -> Self {
+        self.settings().key_header = Some(name);
+        self
+    }
+
+    /// Lets `choose` exempt each request or set its key, cost or quota. It is given the request's
+    /// head and the client's resolved address, if there is one. [`Rule`] has an example.
+    pub fn rule(
+        mut self,
+        choose: impl Fn(&Parts, Option<IpAddr>) -> Rule + Send + Sync + 'static,
+    ) -> Self {
+        self.settings().rule = Some(Arc::new(choose));
+        self
+    }
+
+    /// Names the layer's rule, in place of `"default"`. Hooks and refusals carry the name, and
+    /// layers that share a keyed limiter share buckets only under the same name.
+    ///
+    /// ```
+    /// # use tokenwell::{Quota, http::RateLimitLayer};
+    /// let limit = RateLimitLayer::per_ip(Quota::per_minute(5)?).name("login");
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn name(mut self, name: &'static str) -> Self {
+        self.settings().name = name;
+        self
+    }
+
+    /// Whether to send the `X-RateLimit-*` headers, as it does by default. `Retry-After` is not
+    /// affected.
+    ///
+    /// ```
+    /// # use tokenwell::{Quota, http::RateLimitLayer};
+    /// let limit = RateLimitLayer::per_ip(Quota::per_minute(5)?).limit_headers(false);
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn limit_headers(mut self, send: bool) -> Self {
+        self.settings().limit_headers = send;
+        self
+    }
+
+    /// Replaces the response to a refusal. `respond` is given the standard one to change or drop.
+    /// A gRPC request gets the replacement only if that has a `grpc-status`.
+    ///
+    /// ```
+    /// # use tokenwell::{Quota, http::RateLimitLayer};
+    /// let limit = RateLimitLayer::per_ip(Quota::per_minute(5)?).respond_with(|_, mut response| {
+    ///     if response.status() == 429 {
+    ///         response.headers_mut().insert("content-type", "text/plain".parse().unwrap());
+    ///         *response.body_mut() = "Slow down.".into();
+    ///     }
+    ///     response
+    /// });
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn respond_with(
+        mut self,
+        respond: impl Fn(Decision<'_>, Response<Bytes>) -> Response<Bytes> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings().respond = Some(Arc::new(respond));
+        self
+    }
+
+    /// Calls `hook` once for each request, after any hooks added before and ahead of the inner
+    /// service. It must not block. [`Decision`] has an example.
+    pub fn on_decision(mut self, hook: impl Fn(Decision<'_>) + Send + Sync + 'static) -> Self {
+        self.settings().hooks.push(Arc::new(hook));
+        self
+    }
+
+    /// Whether only to report. A dry run takes tokens and calls the hooks as usual, but refuses
+    /// nothing and adds no headers.
+    ///
+    /// ```
+    /// # use tokenwell::{Quota, http::RateLimitLayer};
+    /// let trial = RateLimitLayer::per_ip(Quota::per_minute(5)?)
+    ///     .dry_run(true)
+    ///     .on_decision(|decision| println!("would be {}", decision.outcome()));
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.settings().dry_run = dry_run;
+        self
+    }
+
+    /// Earlier clones keep their settings, and still share the limiter.
+    fn settings(&mut self) -> &mut Settings {
+        Shared::make_mut(&mut self.settings)
+    }
+}
+
+impl<S> Layer<S> for RateLimitLayer {
+    type Service = RateLimit<S>;
+
+    fn layer(&self, inner: S) -> RateLimit<S> {
+        RateLimit { inner, settings: self.settings.clone() }
+    }
+}

@@ -1,0 +1,142 @@
+//! A layer's settings, and the two steps that they govern: asking the limiter, and acting on its
+//! verdict.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, Request, Response};
+
+use super::client_ip::Proxies;
+use super::decision::{Claim, Decision};
+use super::headers::LimitHeaders;
+use super::key::{DEFAULT_IPV6_PREFIX, DEFAULT_RULE, Key};
+use super::limiter::{Answer, Limiter};
+use super::refusal::Refusal;
+use super::response;
+use super::rule::Rule;
+
+type ChooseRule = dyn Fn(&Parts, Option<IpAddr>) -> Rule + Send + Sync;
+type OnDecision = dyn Fn(Decision<'_>) + Send + Sync;
+type Respond = dyn Fn(Decision<'_>, Response<Bytes>) -> Response<Bytes> + Send + Sync;
+
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub(super) limiter: Arc<dyn Limiter>,
+    pub(super) name: &'static str,
+    pub(super) proxies: Proxies,
+    pub(super) ipv6_prefix: u8,
+    pub(super) key_header: Option<HeaderName>,
+    pub(super) rule: Option<Arc<ChooseRule>>,
+    pub(super) hooks: Vec<Arc<OnDecision>>,
+    pub(super) respond: Option<Arc<Respond>>,
+    pub(super) limit_headers: bool,
+    pub(super) dry_run: bool,
+}
+
+impl Settings {
+    pub(super) fn new(limiter: Arc<dyn Limiter>) -> Self {
+        Self {
+            limiter,
+            name: DEFAULT_RULE,
+            proxies: Proxies::none(),
+            ipv6_prefix: DEFAULT_IPV6_PREFIX,
+            key_header: None,
+            rule: None,
+            hooks: Vec::new(),
+            respond: None,
+            limit_headers: true,
+            dry_run: false,
+        }
+    }
+
+    /// Works out what the request claims and puts that to the limiter. An exempt one has no answer.
+    #[inline]
+    pub(super) fn ask<B>(
+        &self,
+        mut request: Request<B>,
+    ) -> (Request<B>, Claim, Option<Answer<'static>>) {
+        let client = self.proxies.resolve(&mut request);
+        let mut rule = Rule::new();
+        if let Some(choose) = &self.rule {
+            let (parts, body) = request.into_parts();
+            rule = choose(&parts, client);
+            request = Request::from_parts(parts, body);
+        }
+        let mut claim = Claim { rule: rule.name.unwrap_or(self.name), key: None, cost: 0 };
+        if rule.exempt {
+            return (request, claim, None);
+        }
+        claim.cost = rule.cost;
+        let key = (rule.key.unwrap_or_else(|| self.key(request.headers(), client)))
+            .or_else(|bad| if self.limiter.is_keyed() { Err(bad) } else { Ok(Key::EVERYONE) });
+        let answer = match key {
+            Ok(key) => {
+                let key = claim.key.insert(key.in_rule(claim.rule));
+                self.limiter.decide(key, rule.cost, rule.quota.as_ref())
+            }
+            Err(refusal) => Answer::now(Err(refusal)),
+        };
+        (request, claim, Some(answer))
+    }
+
+    #[inline]
+    fn key(&self, headers: &HeaderMap, client: Option<IpAddr>) -> Result<Key, Refusal> {
+        let Some(name) = &self.key_header else {
+            let Some(client) = client else { return Err(Refusal::NoPeerAddress) };
+            return Ok(Key::ip_with_prefix(client, self.ipv6_prefix));
+        };
+        // With two lines, a client could show the limiter one key and the authenticator another.
+        let mut lines = headers.get_all(name).iter().map(|line| str::from_utf8(line.as_bytes()));
+        match (lines.next(), lines.next()) {
+            (Some(Ok(text)), None) if !text.is_empty() => Key::text(text),
+            _ => Err(Refusal::BadKeyHeader(name.clone())),
+        }
+    }
+
+    /// Reports the decision. Gives the headers for the inner service's response, or the response
+    /// that takes its place.
+    #[inline]
+    #[allow(clippy::result_large_err, reason = "a refusal is routine, and a box would slow it")]
+    pub(super) fn enforce(
+        &self,
+        decision: Decision<'_>,
+        request: &HeaderMap,
+    ) -> Result<Option<LimitHeaders>, Response<Bytes>> {
+        self.hooks.iter().for_each(|hook| hook(decision));
+        let Some(verdict) = decision.verdict.filter(|_| !self.dry_run) else { return Ok(None) };
+        let headers = if self.limit_headers { LimitHeaders::of(verdict) } else { None };
+        let Err(refusal) = verdict else { return Ok(headers) };
+
+        let grpc = response::grpc_content_type(request);
+        let standard = || {
+            let mut response = match grpc {
+                Some(content_type) => response::grpc(refusal, content_type),
+                None => response::problem(refusal, Some(decision.rule())),
+            };
+            if let Some(headers) = headers {
+                headers.write(&mut response);
+            }
+            response
+        };
+        let Some(respond) = &self.respond else { return Err(standard()) };
+        let replaced = respond(decision, standard());
+        let readable = grpc.is_none() || replaced.headers().contains_key(response::GRPC_STATUS);
+        Err(if readable { replaced } else { standard() })
+    }
+}
+
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Settings")
+            .field("name", &self.name)
+            .field("proxies", &self.proxies)
+            .field("ipv6_prefix", &self.ipv6_prefix)
+            .field("key_header", &self.key_header)
+            .field("limit_headers", &self.limit_headers)
+            .field("dry_run", &self.dry_run)
+            .finish_non_exhaustive()
+    }
+}
