@@ -8,6 +8,7 @@ use http::request::Parts;
 use http::{Extensions, HeaderMap, HeaderName, Request};
 use ipnet::IpNet;
 
+use super::address::Address;
 use super::error::{Cause, LayerError};
 use super::hops;
 use super::refusal::Refusal;
@@ -28,7 +29,7 @@ pub struct ClientIp(pub IpAddr);
 /// The extension that a layer with trusted proxies leaves. A layer without them leaves none, which
 /// saves every request an allocation.
 #[derive(Clone, Copy)]
-struct Resolved(IpAddr);
+struct Resolved(Address);
 
 impl ClientIp {
     /// The client of the request that has these extensions, for hyper and tonic handlers. `None` if
@@ -43,7 +44,7 @@ impl ClientIp {
     /// ```
     #[inline]
     pub fn of(extensions: &Extensions) -> Option<Self> {
-        extensions.get().map(|&Resolved(client)| client).or_else(|| peer(extensions)).map(Self)
+        client(extensions).map(|client| Self(client.ip()))
     }
 }
 
@@ -55,17 +56,35 @@ impl<S: Sync> FromRequestParts<S> for ClientIp {
     }
 }
 
+#[inline(always)]
+fn client(extensions: &Extensions) -> Option<Address> {
+    extensions.get().map(|&Resolved(client)| client).or_else(|| peer(extensions))
+}
+
 /// The other end of the connection, from wherever the server puts it.
-#[inline]
-fn peer(extensions: &Extensions) -> Option<IpAddr> {
-    let peer = extensions.get().map(|&ConnectInfo::<SocketAddr>(peer)| peer);
-    // Under TLS, tonic's server adds this beside the `TlsConnectInfo` that wraps it.
+#[inline(always)]
+fn peer(extensions: &Extensions) -> Option<Address> {
+    let peer = extensions.get().map(|ConnectInfo::<SocketAddr>(peer)| peer);
     #[cfg(feature = "tonic")]
-    let peer =
-        peer.or_else(|| extensions.get::<tonic::transport::server::TcpConnectInfo>()?.remote_addr);
-    peer.or_else(|| extensions.get().copied())
-        .or_else(|| extensions.get().map(|&MockConnectInfo(peer)| peer))
-        .map(|peer| peer.ip().to_canonical())
+    let peer = peer.or_else(|| {
+        extensions.get::<tonic::transport::server::TcpConnectInfo>()?.remote_addr.as_ref()
+    });
+    match peer.or_else(|| extensions.get()) {
+        Some(peer) => Some(peer.ip().into()),
+        None => unusual_peer(extensions).map(|peer| peer.ip().into()),
+    }
+}
+
+#[cold]
+fn unusual_peer(extensions: &Extensions) -> Option<SocketAddr> {
+    let peer = extensions.get().map(|&MockConnectInfo(peer)| peer);
+    // Where the program does its own TLS, the address is in a type that exists only with tonic's
+    // TLS features, so tonic must do the looking.
+    #[cfg(feature = "tonic")]
+    let peer = peer.or_else(|| {
+        tonic::Request::from_parts(Default::default(), extensions.clone(), ()).remote_addr()
+    });
+    peer
 }
 
 /// The proxies whose word is taken, and the one header that they write.
@@ -100,12 +119,12 @@ impl Proxies {
     }
 
     /// The client's address, which [`ClientIp::of`] gives from now on.
-    #[inline]
-    pub(super) fn resolve<B>(&self, request: &mut Request<B>) -> Option<IpAddr> {
+    #[inline(always)]
+    pub(super) fn resolve<B>(&self, request: &mut Request<B>) -> Option<Address> {
         if self.trusted.is_empty() {
-            return ClientIp::of(request.extensions()).map(|ClientIp(client)| client);
+            return client(request.extensions());
         }
-        let client = self.walk(peer(request.extensions())?, request.headers());
+        let client = self.walk(peer(request.extensions())?.ip(), request.headers()).into();
         request.extensions_mut().insert(Resolved(client));
         Some(client)
     }

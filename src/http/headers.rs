@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use http::header::Entry;
 use http::{HeaderName, HeaderValue, Response, StatusCode};
 
-use super::refusal::Refusal;
 use crate::verdict::Granted;
 
 const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
@@ -21,14 +19,9 @@ pub(super) struct LimitHeaders {
 }
 
 impl LimitHeaders {
-    /// `None` if no bucket was consulted, or it is unlimited.
+    /// The bucket as a decision left it. `None` if it is unlimited.
     #[inline]
-    pub(super) fn of(verdict: Result<&Granted, &Refusal>) -> Option<Self> {
-        let bucket = match verdict {
-            Ok(granted) => *granted,
-            Err(Refusal::Denied(denied)) => Granted(denied.standing),
-            Err(_) => return None,
-        };
+    pub(super) fn of(bucket: &Granted) -> Option<Self> {
         (bucket.capacity() != u64::MAX).then(|| Self {
             limit: bucket.capacity(),
             remaining: bucket.remaining(),
@@ -40,19 +33,18 @@ impl LimitHeaders {
     #[inline]
     pub(super) fn write<B>(self, response: &mut Response<B>) {
         let refused = response.status() == StatusCode::TOO_MANY_REQUESTS;
+        let [limit, remaining, reset] =
+            [number(self.limit), number(self.remaining), number(self.reset)];
         let headers = response.headers_mut();
-        match headers.entry(REMAINING) {
-            Entry::Vacant(entry) => _ = entry.insert(number(self.remaining)),
-            Entry::Occupied(mut entry) => {
-                let theirs = entry.get().to_str().ok().and_then(|text| text.parse::<u64>().ok());
-                if refused || theirs.is_some_and(|theirs| theirs <= self.remaining) {
-                    return;
-                }
-                entry.insert(number(self.remaining));
+        if let Some(theirs) = headers.insert(REMAINING, remaining) {
+            let left = theirs.to_str().ok().and_then(|text| text.parse::<u64>().ok());
+            if refused || left.is_some_and(|left| left <= self.remaining) {
+                headers.insert(REMAINING, theirs);
+                return;
             }
         }
-        headers.insert(LIMIT, number(self.limit));
-        headers.insert(RESET, number(self.reset));
+        headers.insert(LIMIT, limit);
+        headers.insert(RESET, reset);
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
+use super::address::Address;
 use super::refusal::Refusal;
 
 pub(super) const DEFAULT_RULE: &str = "default";
@@ -21,17 +22,16 @@ pub(super) const DEFAULT_IPV6_PREFIX: u8 = 64;
 /// assert_eq!(Key::text("alice")?.in_rule("login").to_string(), "login:text:alice");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Eq)]
 pub struct Key {
     rule: &'static str,
     owner: Owner,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 enum Owner {
     Everyone,
-    V4(Ipv4Addr),
-    V6 { network: Ipv6Addr, prefix: u8 },
+    Network { address: Address, prefix: u64 },
     Text(Box<str>),
 }
 
@@ -70,14 +70,13 @@ impl Key {
     /// ```
     #[inline]
     pub fn ip_with_prefix(address: IpAddr, ipv6_prefix: u8) -> Self {
-        Self::of(match address.to_canonical() {
-            IpAddr::V4(address) => Owner::V4(address),
-            IpAddr::V6(address) => {
-                let prefix = ipv6_prefix.min(128);
-                let network = address.to_bits() & !u128::MAX.unbounded_shr(prefix.into());
-                Owner::V6 { network: network.into(), prefix }
-            }
-        })
+        Self::network(address.into(), ipv6_prefix)
+    }
+
+    #[inline(always)]
+    pub(super) fn network(address: Address, ipv6_prefix: u8) -> Self {
+        let prefix = if address.is_ipv4() { 128 } else { ipv6_prefix.min(128) };
+        Self::of(Owner::Network { address: address.network(prefix), prefix: prefix.into() })
     }
 
     /// Any text, such as a user's name or an API key, compared exactly.
@@ -108,15 +107,23 @@ impl Key {
     }
 }
 
-/// One write to the hasher. Only the owner counts: a stranger chooses that, and the few rules and
-/// prefixes that share it are the program's own.
+impl PartialEq for Key {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        // A rule's name is nearly always the same constant, whose bytes need no comparing.
+        self.owner == other.owner
+            && (std::ptr::eq(self.rule, other.rule) || self.rule == other.rule)
+    }
+}
+
+/// Only the owner is hashed: a stranger chooses that, and the few rules and prefixes
+/// that share it are the program's own.
 impl Hash for Key {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         match &self.owner {
             Owner::Everyone => {}
-            Owner::V4(address) => state.write_u32(address.to_bits()),
-            Owner::V6 { network, .. } => state.write_u128(network.to_bits()),
+            Owner::Network { address, .. } => address.bits().hash(state),
             Owner::Text(text) => text.hash(state),
         }
     }
@@ -131,11 +138,19 @@ impl fmt::Display for Key {
             }
             f.write_char(character)?;
         }
-        match &self.owner {
+        match self.owner {
             Owner::Everyone => f.write_str(":everyone"),
-            Owner::V4(address) => write!(f, ":ip:{address}"),
-            Owner::V6 { network, prefix } => write!(f, ":ip:{network}/{prefix}"),
-            Owner::Text(text) => write!(f, ":text:{text}"),
+            Owner::Network { address, prefix } => match address.ip() {
+                IpAddr::V4(address) => write!(f, ":ip:{address}"),
+                IpAddr::V6(network) => write!(f, ":ip:{network}/{prefix}"),
+            },
+            Owner::Text(ref text) => write!(f, ":text:{text}"),
         }
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Key").field(&self.to_string()).finish()
     }
 }

@@ -106,7 +106,8 @@ pub struct Answer<'a>(pub(super) When<'a>);
 pub(super) enum When<'a> {
     Now(Result<Granted, Refusal>),
     Later(BoxFuture<'a, Result<Granted, Refusal>>),
-    Given,
+    /// The limiter was not asked, or the verdict has been taken.
+    Never,
 }
 
 impl<'a> Answer<'a> {
@@ -130,7 +131,7 @@ impl Future for Answer<'_> {
         if let When::Later(future) = &mut self.0 {
             return future.as_mut().poll(context);
         }
-        match std::mem::replace(&mut self.0, When::Given) {
+        match std::mem::replace(&mut self.0, When::Never) {
             When::Now(verdict) => Poll::Ready(verdict),
             _ => panic!("an Answer was polled after it completed"),
         }

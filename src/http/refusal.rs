@@ -23,6 +23,8 @@ use crate::verdict::Denied;
 /// ```
 #[derive(Debug)]
 #[non_exhaustive]
+// A whole word for a tag, which an `Answer` shares: narrower fields make each copy stall.
+#[repr(u64)]
 pub enum Refusal {
     /// The limiter refused: 429, or gRPC status 8.
     Denied(Denied),

@@ -11,13 +11,13 @@ use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
+use super::address::Address;
 use super::body::ResponseBody;
-use super::decision::{Claim, Decision};
+use super::decision::Claim;
 use super::headers::LimitHeaders;
 use super::limiter::{Answer, When};
-use super::refusal::Refusal;
+use super::rule::Rule;
 use super::settings::Settings;
-use crate::verdict::Granted;
 
 /// axum clones a service for every request. The padding keeps the settings, which every thread
 /// reads, off the line of that reference count.
@@ -45,18 +45,31 @@ where
     }
 
     #[inline]
-    fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (request, claim, answer) = self.settings.ask(request);
-        let verdict = match answer {
-            None => None,
-            Some(Answer(When::Now(ref verdict))) => Some(verdict.as_ref()),
-            Some(answer) => {
-                let (inner, settings) = (take_ready(&mut self.inner), self.settings.clone());
-                let held = Some(Box::new((Self { inner, settings }, request, claim)));
-                return ResponseFuture { stage: Stage::Deciding { answer, held } };
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let settings = &self.settings;
+        let client = settings.proxies.resolve(&mut request);
+        let mut claim = Claim { rule: settings.name, key: None, cost: 0 };
+        // Two calls, so that the first is compiled for the rule that it knows.
+        let answer = match &settings.rule {
+            None => settings.ask(Rule::new(), request.headers(), client, &mut claim),
+            Some(choose) => {
+                let (parts, body) = request.into_parts();
+                let rule = choose(&parts, client.map(Address::ip));
+                request = Request::from_parts(parts, body);
+                settings.ask(rule, request.headers(), client, &mut claim)
             }
         };
-        ResponseFuture { stage: self.proceed(request, &claim, verdict) }
+        let verdict = match &answer.0 {
+            When::Now(verdict) => Some(verdict.as_ref()),
+            When::Later(_) => return self.defer(request, claim, answer),
+            When::Never => None,
+        };
+        match settings.enforce(&claim, verdict, request.headers()) {
+            Ok(headers) => ResponseFuture {
+                stage: Stage::Serving { future: self.inner.call(request), headers },
+            },
+            Err(response) => ResponseFuture { stage: Stage::Refused { response: Some(response) } },
+        }
     }
 }
 
@@ -67,21 +80,20 @@ pub(super) fn take_ready<S: Clone>(service: &mut S) -> S {
 }
 
 impl<S> RateLimit<S> {
-    #[inline]
-    fn proceed<B>(
+    /// Holds the request until a limiter in another process has answered.
+    #[inline(never)]
+    fn defer<B>(
         &mut self,
         request: Request<B>,
-        claim: &Claim,
-        verdict: Option<Result<&Granted, &Refusal>>,
-    ) -> Stage<S, B>
+        claim: Claim,
+        answer: Answer<'static>,
+    ) -> ResponseFuture<S, B>
     where
-        S: Service<Request<B>>,
+        S: Service<Request<B>> + Clone,
     {
-        let decision = Decision { claim, verdict, dry_run: self.settings.dry_run };
-        match self.settings.enforce(decision, request.headers()) {
-            Ok(headers) => Stage::Serving { future: self.inner.call(request), headers },
-            Err(response) => Stage::Refused { response: Some(response) },
-        }
+        let (inner, settings) = (take_ready(&mut self.inner), self.settings.clone());
+        let held = Some(Box::new((Self { inner, settings }, request, claim)));
+        ResponseFuture { stage: Stage::Deciding { answer, held } }
     }
 }
 
@@ -116,8 +128,16 @@ where
             match stage.as_mut().project() {
                 StageProjection::Deciding { answer, held } => {
                     let verdict = ready!(Pin::new(answer).poll(context));
-                    let (mut service, request, claim) = *held.take().expect(COMPLETED);
-                    stage.set(service.proceed(request, &claim, Some(verdict.as_ref())));
+                    let (RateLimit { mut inner, settings }, request, claim) =
+                        *held.take().expect(COMPLETED);
+                    match settings.enforce(&claim, Some(verdict.as_ref()), request.headers()) {
+                        Ok(headers) => {
+                            stage.set(Stage::Serving { future: inner.call(request), headers })
+                        }
+                        Err(response) => {
+                            return Poll::Ready(Ok(response.map(ResponseBody::refusal)));
+                        }
+                    }
                 }
                 StageProjection::Serving { future, headers } => {
                     let mut response = ready!(future.poll(context))?;

@@ -7,16 +7,18 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, Request, Response};
+use http::{HeaderMap, HeaderName, Response};
 
+use super::address::Address;
 use super::client_ip::Proxies;
 use super::decision::{Claim, Decision};
 use super::headers::LimitHeaders;
 use super::key::{DEFAULT_IPV6_PREFIX, DEFAULT_RULE, Key};
-use super::limiter::{Answer, Limiter};
+use super::limiter::{Answer, Limiter, When};
 use super::refusal::Refusal;
 use super::response;
 use super::rule::Rule;
+use crate::verdict::Granted;
 
 type ChooseRule = dyn Fn(&Parts, Option<IpAddr>) -> Rule + Send + Sync;
 type OnDecision = dyn Fn(Decision<'_>) + Send + Sync;
@@ -52,41 +54,34 @@ impl Settings {
         }
     }
 
-    /// Works out what the request claims and puts that to the limiter. An exempt one has no answer.
-    #[inline]
-    pub(super) fn ask<B>(
+    /// Fills in what the request claims, and puts that to the limiter unless it is exempt.
+    #[inline(always)]
+    pub(super) fn ask(
         &self,
-        mut request: Request<B>,
-    ) -> (Request<B>, Claim, Option<Answer<'static>>) {
-        let client = self.proxies.resolve(&mut request);
-        let mut rule = Rule::new();
-        if let Some(choose) = &self.rule {
-            let (parts, body) = request.into_parts();
-            rule = choose(&parts, client);
-            request = Request::from_parts(parts, body);
-        }
-        let mut claim = Claim { rule: rule.name.unwrap_or(self.name), key: None, cost: 0 };
+        rule: Rule,
+        request: &HeaderMap,
+        client: Option<Address>,
+        claim: &mut Claim,
+    ) -> Answer<'static> {
         if rule.exempt {
-            return (request, claim, None);
+            return Answer(When::Never);
         }
-        claim.cost = rule.cost;
-        let key = (rule.key.unwrap_or_else(|| self.key(request.headers(), client)))
-            .or_else(|bad| if self.limiter.is_keyed() { Err(bad) } else { Ok(Key::EVERYONE) });
-        let answer = match key {
-            Ok(key) => {
-                let key = claim.key.insert(key.in_rule(claim.rule));
-                self.limiter.decide(key, rule.cost, rule.quota.as_ref())
-            }
-            Err(refusal) => Answer::now(Err(refusal)),
+        (claim.rule, claim.cost) = (rule.name.unwrap_or(self.name), rule.cost);
+        let key = match rule.key.unwrap_or_else(|| self.key(request, client)) {
+            Ok(key) => key,
+            Err(_) if !self.limiter.is_keyed() => Key::EVERYONE,
+            Err(refusal) => return Answer::now(Err(refusal)),
         };
-        (request, claim, Some(answer))
+        let key = claim.key.insert(key.in_rule(claim.rule));
+        self.limiter.decide(key, rule.cost, rule.quota.as_ref())
     }
 
-    #[inline]
-    fn key(&self, headers: &HeaderMap, client: Option<IpAddr>) -> Result<Key, Refusal> {
+    /// The key of a request whose rule chose none.
+    #[inline(always)]
+    fn key(&self, headers: &HeaderMap, client: Option<Address>) -> Result<Key, Refusal> {
         let Some(name) = &self.key_header else {
             let Some(client) = client else { return Err(Refusal::NoPeerAddress) };
-            return Ok(Key::ip_with_prefix(client, self.ipv6_prefix));
+            return Ok(Key::network(client, self.ipv6_prefix));
         };
         // With two lines, a client could show the limiter one key and the authenticator another.
         let mut lines = headers.get_all(name).iter().map(|line| str::from_utf8(line.as_bytes()));
@@ -98,33 +93,45 @@ impl Settings {
 
     /// Reports the decision. Gives the headers for the inner service's response, or the response
     /// that takes its place.
-    #[inline]
-    #[allow(clippy::result_large_err, reason = "a refusal is routine, and a box would slow it")]
+    #[inline(always)]
     pub(super) fn enforce(
         &self,
-        decision: Decision<'_>,
+        claim: &Claim,
+        verdict: Option<Result<&Granted, &Refusal>>,
         request: &HeaderMap,
     ) -> Result<Option<LimitHeaders>, Response<Bytes>> {
+        let decision = Decision { claim, verdict, dry_run: self.dry_run };
         self.hooks.iter().for_each(|hook| hook(decision));
-        let Some(verdict) = decision.verdict.filter(|_| !self.dry_run) else { return Ok(None) };
-        let headers = if self.limit_headers { LimitHeaders::of(verdict) } else { None };
-        let Err(refusal) = verdict else { return Ok(headers) };
+        match verdict.filter(|_| !self.dry_run) {
+            Some(Ok(granted)) if self.limit_headers => Ok(LimitHeaders::of(granted)),
+            Some(Err(refusal)) => Err(self.refuse(decision, refusal, request)),
+            _ => Ok(None),
+        }
+    }
 
+    fn refuse(
+        &self,
+        decision: Decision<'_>,
+        refusal: &Refusal,
+        request: &HeaderMap,
+    ) -> Response<Bytes> {
         let grpc = response::grpc_content_type(request);
         let standard = || {
             let mut response = match grpc {
                 Some(content_type) => response::grpc(refusal, content_type),
                 None => response::problem(refusal, Some(decision.rule())),
             };
-            if let Some(headers) = headers {
+            if let (true, Refusal::Denied(denied)) = (self.limit_headers, refusal)
+                && let Some(headers) = LimitHeaders::of(&Granted(denied.standing))
+            {
                 headers.write(&mut response);
             }
             response
         };
-        let Some(respond) = &self.respond else { return Err(standard()) };
+        let Some(respond) = &self.respond else { return standard() };
         let replaced = respond(decision, standard());
         let readable = grpc.is_none() || replaced.headers().contains_key(response::GRPC_STATUS);
-        Err(if readable { replaced } else { standard() })
+        if readable { replaced } else { standard() }
     }
 }
 
