@@ -195,7 +195,7 @@ impl Balance {
     /// The same tokens under another quota, rounded down to its unit and clamped to its limits.
     pub(crate) fn convert(self, generation: usize, scale: Scale) -> Self {
         let full = Self::full(generation, scale, self.now);
-        if self.scale.is_unlimited() {
+        if self.scale.is_unlimited() || scale.is_unlimited() {
             return full;
         }
         full.with((i128::from(self.units) << scale.shift) >> self.scale.shift)

@@ -7,6 +7,7 @@ mod cas;
 mod clock;
 #[cfg(feature = "tower")]
 pub mod http;
+pub mod io;
 #[cfg(feature = "keyed")]
 mod keyed;
 mod line;

@@ -118,24 +118,31 @@ pub enum Reason {
 #[derive(Clone, Copy)]
 pub struct Denied {
     pub(crate) standing: Standing,
-    /// In nanoseconds if `timed`, else in units at the standing's pace.
-    wait: u64,
-    timed: bool,
+    wait: Shortfall,
     reason: Reason,
     limit: u32,
+}
+
+/// What a refused request lacks. A `Result` keeps its own tag in this one, which is a whole word: in
+/// a spare byte, it made each copy of a grant stall.
+#[derive(Clone, Copy)]
+enum Shortfall {
+    /// At the standing's pace.
+    Units(i64),
+    Nanos(u64),
 }
 
 impl Denied {
     /// A refusal for want of `units`.
     #[inline(always)]
     pub(crate) fn short(standing: Standing, units: i64) -> Self {
-        Self { standing, wait: units as u64, timed: false, reason: Reason::TooFewTokens, limit: 0 }
+        Self { standing, wait: Shortfall::Units(units), reason: Reason::TooFewTokens, limit: 0 }
     }
 
     /// A refusal whose wait is known already.
     #[inline(always)]
     pub(crate) fn after(reason: Reason, standing: Standing, nanos: u64) -> Self {
-        Self { standing, wait: nanos, timed: true, reason, limit: 0 }
+        Self { standing, wait: Shortfall::Nanos(nanos), reason, limit: 0 }
     }
 
     pub(crate) fn of_limit(self, index: usize) -> Self {
@@ -163,8 +170,10 @@ impl Denied {
     /// ```
     #[inline]
     pub fn retry_after(&self) -> Option<Duration> {
-        let nanos =
-            if self.timed { self.wait } else { self.standing.pace.nanos_for(self.wait.into()) };
+        let nanos = match self.wait {
+            Shortfall::Units(units) => self.standing.pace.nanos_for(units.into()),
+            Shortfall::Nanos(nanos) => nanos,
+        };
         (self.reason != Reason::ExceedsCapacity).then(|| Duration::from_nanos(nanos))
     }
 

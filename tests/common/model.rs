@@ -19,7 +19,10 @@ pub struct Spec {
 impl Spec {
     pub fn quota(self) -> Option<Quota> {
         // `per` starts with a capacity of `tokens`, so both must be within the limits.
-        Quota::per(self.tokens, Duration::from_nanos(self.nanos)).ok()?.with_capacity(self.capacity).ok()
+        Quota::per(self.tokens, Duration::from_nanos(self.nanos))
+            .ok()?
+            .with_capacity(self.capacity)
+            .ok()
     }
 
     /// A valid quota, spread evenly over the orders of magnitude of every limit.
@@ -38,7 +41,8 @@ impl Spec {
 
     /// `nanos` at rates up to 10^9 a second, and proportionally less above.
     pub fn derated(self, nanos: u64) -> u64 {
-        (u128::from(nanos) * u128::from(self.nanos) / u128::from(self.tokens.max(self.nanos))) as u64
+        (u128::from(nanos) * u128::from(self.nanos) / u128::from(self.tokens.max(self.nanos)))
+            as u64
     }
 }
 

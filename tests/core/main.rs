@@ -1,0 +1,20 @@
+//! The in-process limiters, through the public API.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+#[cfg(feature = "tokio")]
+mod all_of;
+mod cases;
+mod exactness;
+#[cfg(feature = "keyed")]
+mod keyed;
+mod quota;
+mod sharded;
+#[cfg(all(feature = "keyed", feature = "tokio"))]
+mod simulation;
+#[cfg(feature = "tokio")]
+mod streams;
+mod threads;
+#[cfg(feature = "tokio")]
+mod waiting;
