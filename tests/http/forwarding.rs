@@ -110,6 +110,12 @@ fn an_entry_without_an_address_ends_the_walk_at_its_proxy() {
 }
 
 #[test]
+fn a_quote_that_a_proxy_failed_to_escape_cannot_hide_its_entry() {
+    let smuggled = r#"proto=https;for=192.0.2.1;host=a";for=198.51.100.9"#;
+    assert_clients("forwarded", &[(smuggled, PROXY)]);
+}
+
+#[test]
 fn only_the_configured_header_counts_and_only_from_a_listed_proxy() {
     let names = ["x-forwarded-for", "forwarded", "x-real-ip", "cf-connecting-ip"];
     let values = ["192.0.2.0", "for=192.0.2.1", "192.0.2.2", "192.0.2.3"];

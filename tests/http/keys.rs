@@ -143,6 +143,21 @@ fn layers_on_one_limiter_share_buckets_by_name() {
 }
 
 #[test]
+fn a_rules_name_is_compared_by_its_text() {
+    let [one, other] = [(); 2].map(|()| Key::EVERYONE.in_rule(String::from("login").leak()));
+    assert_eq!(one, other);
+}
+
+#[test]
+fn a_new_key_past_the_bound_is_told_to_retry_and_known_ones_go_on() {
+    let layer = RateLimitLayer::new(tokenwell::KeyedLimiter::new(quota("2/h")).with_max_keys(1));
+    assert_eq!(send(&layer, anyone()).status, 200);
+    let refused = send(&layer, from("192.0.2.2"));
+    assert_eq!((refused.status, refused.header("retry-after")), (429, Some("1")));
+    assert_eq!(send(&layer, anyone()).status, 200);
+}
+
+#[test]
 fn different_keys_never_print_alike() {
     let texts = ["", "x", "everyone", "192.0.2.1", "ip:192.0.2.1", "x:text:x", ":text:x"];
     let owners = texts.map(|text| Key::text(text).unwrap()).into_iter().chain([

@@ -91,6 +91,12 @@ fn stacked_layers_report_the_limit_with_least_left() {
 }
 
 #[test]
+fn of_stacked_layers_with_as_many_left_the_inner_one_is_reported() {
+    let layers = (frozen("2/s"), frozen("2/min"));
+    assert_eq!(send(&layers, anyone()).limit_headers(), ["2", "1", "30"].map(Some));
+}
+
+#[test]
 fn an_outer_layer_leaves_an_inner_refusals_headers_alone() {
     let layers = (frozen("2/s"), frozen("10/min").rule(|_, _| Rule::new().cost(6)));
     send(&layers, anyone());
