@@ -172,10 +172,10 @@ fn targets() {
         "Threads",
         "Grant, ns",
         "tower_governor's",
-        "Share",
+        "Grant over tower_governor's",
         "Refusal, ns",
         "tower_governor's",
-        "Refusal over its grant",
+        "Refusal over tower_governor's grant",
     ];
     let (mut table, traffic) = (Table::new("http", &headings), &Traffic::of(1000, v4));
     macro_rules! rows {
@@ -287,7 +287,7 @@ fn inputs() {
     let theirs = governor!(OPEN, GlobalKeyExtractor).layer(hello());
     compare(
         &mut table,
-        ("WaitLayer with tokens at hand / no headers", &few, true),
+        ("WaitLayer with tokens at hand, beside one bucket without headers", &few, true),
         hello(),
         waiting,
         theirs,
