@@ -9,7 +9,7 @@ use crate::line::Ticket;
 use crate::storage::{Access, Storage};
 use crate::verdict::{Denied, Granted, Reason, Verdict};
 use crate::wait::seat::{Seat, Taken, verdict};
-use crate::wait::{Wait, driver};
+use crate::wait::{Wait, blocking};
 
 /// A bucket with its clock and storage hidden, so that unlike ones fit in one list.
 trait Limit: Sync {
@@ -136,7 +136,8 @@ impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
             return verdict;
         }
         let (mut seats, indices) = self.seats(wait)?;
-        verdict(driver::wait_on(&mut seats).await).map_err(|denied| reindex(denied, &indices))
+        verdict(crate::wait::nonblocking::wait_on(&mut seats).await)
+            .map_err(|denied| reindex(denied, &indices))
     }
 
     /// Blocks the thread until every limit can meet its cost, and takes them all at that moment.
@@ -160,7 +161,7 @@ impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
     pub fn acquire_blocking_with(&self, wait: Wait) -> Result<Granted, Denied> {
         self.at_hand().unwrap_or_else(|| {
             let (mut seats, indices) = self.seats(wait)?;
-            verdict(driver::block_on(&mut seats)).map_err(|denied| reindex(denied, &indices))
+            verdict(blocking::block_on(&mut seats)).map_err(|denied| reindex(denied, &indices))
         })
     }
 

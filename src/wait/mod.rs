@@ -1,13 +1,17 @@
 //! [`TokenBucket`]'s verbs that wait.
 
-pub(crate) mod driver;
+pub(crate) mod blocking;
+#[cfg(feature = "tokio")]
+pub(crate) mod nonblocking;
 pub(crate) mod seat;
 
 use std::time::Duration;
 
 use seat::{Seat, Taken, verdict};
 
+use crate::balance::Balance;
 use crate::bucket::TokenBucket;
+use crate::cas::out_of_line;
 use crate::clock::{Clock, nanos};
 use crate::line::Ticket;
 use crate::storage::{Access, Storage};
@@ -121,11 +125,16 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[cfg(feature = "tokio")]
     #[inline]
-    pub async fn acquire_with(&self, n: u64, wait: Wait) -> Result<Granted, Denied> {
-        verdict(match self.take_at_hand(n) {
-            Some(taken) => taken,
-            None => self.wait_for(n, wait).await,
-        })
+    pub fn acquire_with(
+        &self,
+        n: u64,
+        wait: Wait,
+    ) -> impl Future<Output = Result<Granted, Denied>> + Send {
+        nonblocking::AtHandOr::new(
+            #[inline(always)]
+            move || self.at_hand(n, |granted, _| granted),
+            move || self.wait_for(n, wait),
+        )
     }
 
     /// Blocks the thread until `n` tokens have come, and takes them. Waiters are served first come,
@@ -153,7 +162,8 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// [`Wait`] has an example.
     #[inline]
     pub fn acquire_blocking_with(&self, n: u64, wait: Wait) -> Result<Granted, Denied> {
-        verdict(self.take_at_hand(n).unwrap_or_else(|| self.block_for(n, wait)))
+        let at_hand = self.at_hand(n, |granted, _| granted);
+        at_hand.unwrap_or_else(|| out_of_line(move || verdict(self.block_for(n, wait))))
     }
 
     /// Paces work that may be larger than the capacity: waits for `n` tokens or for the capacity,
@@ -217,7 +227,11 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
 
     /// The answer, if it can be given without joining the line.
     #[inline(always)]
-    pub(crate) fn take_at_hand(&self, n: u64) -> Option<Taken> {
+    fn at_hand<T>(
+        &self,
+        n: u64,
+        keep: impl Fn(Granted, Balance) -> T + Copy,
+    ) -> Option<Result<T, Denied>> {
         self.storage.visit(
             &self.clock,
             Access::Take(|denied| Some(Err(denied))),
@@ -226,28 +240,31 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
                 if n > 0 && cell.state.is_some_and(|state| state.line.in_grace()) {
                     return Some((None, 0));
                 }
-                cell.take(&self.clock, n, |before, step| {
+                cell.take(&self.clock, n, move |before, step| {
                     step.map(|verdict| match verdict {
                         Err(denied) if denied.reason() != Reason::ExceedsCapacity => None,
-                        verdict => Some(verdict.map(|granted| (granted, before))),
+                        verdict => Some(verdict.map(|granted| keep(granted, before))),
                     })
                 })
             },
         )
     }
 
+    pub(crate) fn take_at_hand(&self, n: u64) -> Option<Taken> {
+        self.at_hand(n, |granted, before| (granted, before))
+    }
+
     pub(crate) fn seat(&self, ticket: Ticket, n: u64, wait: Wait) -> Result<Seat<'_>, Denied> {
         Ok(Seat::new(self.storage.pin(&self.clock, true)?, &self.clock, ticket, n, wait))
     }
 
-    #[cold]
     fn block_for(&self, n: u64, wait: Wait) -> Taken {
-        driver::block_on(&mut [self.seat(Ticket::new(wait.urgent), n, wait)?])
+        blocking::block_on(&mut [self.seat(Ticket::new(wait.urgent), n, wait)?])
     }
 
     #[cfg(feature = "tokio")]
     async fn wait_for(&self, n: u64, wait: Wait) -> Taken {
-        driver::wait_on(&mut [self.seat(Ticket::new(wait.urgent), n, wait)?]).await
+        nonblocking::wait_on(&mut [self.seat(Ticket::new(wait.urgent), n, wait)?]).await
     }
 
     pub(crate) fn piece_blocking(&self, mut n: u64) -> Piece {
@@ -274,7 +291,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
 }
 
 /// The tokens taken, and the balance that they were taken from.
-pub(crate) type Piece = Result<(u64, crate::balance::Balance), Denied>;
+pub(crate) type Piece = Result<(u64, Balance), Denied>;
 
 /// The piece that a request for `n` came to, or `None` with `n` cut to the capacity.
 pub(crate) fn fit(n: &mut u64, taken: Taken) -> Option<Piece> {

@@ -75,6 +75,12 @@ impl Drop for Seat<'_> {
 /// Advances a request that has at least one seat. `Continue` holds the time after which to poll
 /// again if `waker` has not been woken.
 pub(super) fn poll(seats: &mut [Seat<'_>], waker: &Waker) -> ControlFlow<Taken, Option<Duration>> {
+    // A lone seat is nearly always woken because it has been called, so it need not ask first.
+    if matches!(seats, [Seat { presence: Presence::Queued, .. }])
+        && let Some(taken) = collect(seats)
+    {
+        return Break(Ok(taken));
+    }
     loop {
         let (mut longest, mut timer, mut refusal) = (0, u64::MAX, None);
         for (index, seat) in seats.iter_mut().enumerate() {

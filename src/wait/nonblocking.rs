@@ -1,0 +1,64 @@
+//! Sleeping on a tokio timer between polls of a request.
+
+use std::ops::ControlFlow::{Break, Continue};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use super::seat::{Seat, Taken, poll, verdict};
+use crate::cas::out_of_line;
+use crate::verdict::Verdict;
+
+pub(crate) async fn wait_on(seats: &mut [Seat<'_>]) -> Taken {
+    // Boxed, as only the next in line and those with a deadline ever have one.
+    let mut sleep = None;
+    std::future::poll_fn(|context| {
+        loop {
+            sleep = match poll(seats, context.waker()) {
+                Break(taken) => return Poll::Ready(taken),
+                Continue(timer) => timer.map(|timer| Box::pin(tokio::time::sleep(timer))),
+            };
+            if sleep.as_mut().is_none_or(|sleep| sleep.as_mut().poll(context).is_pending()) {
+                return Poll::Pending;
+            }
+        }
+    })
+    .await
+}
+
+/// The verdict of `at_hand` if it has one, or else of `wait`. An `async fn` would do the same, but
+/// its poll is not inlined, and handing a verdict back from it costs half as much as the decision.
+pub(super) struct AtHandOr<A, W, F> {
+    at_hand: A,
+    wait: W,
+    /// Boxed, so that the future is small while tokens are at hand.
+    waiting: Option<Pin<Box<F>>>,
+}
+
+impl<A, W, F> AtHandOr<A, W, F> {
+    #[inline(always)]
+    pub(super) fn new(at_hand: A, wait: W) -> Self {
+        Self { at_hand, wait, waiting: None }
+    }
+}
+
+impl<A, W, F> Future for AtHandOr<A, W, F>
+where
+    A: Fn() -> Option<Verdict> + Unpin,
+    W: Fn() -> F + Unpin,
+    F: Future<Output = Taken>,
+{
+    type Output = Verdict;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Verdict> {
+        let Self { at_hand, wait, waiting } = self.get_mut();
+        if waiting.is_none()
+            && let Some(verdict) = at_hand()
+        {
+            return Poll::Ready(verdict);
+        }
+        out_of_line(|| {
+            waiting.get_or_insert_with(|| Box::pin(wait())).as_mut().poll(context).map(verdict)
+        })
+    }
+}
