@@ -95,10 +95,15 @@ impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
     /// have overflowed meanwhile.
     pub fn try_acquire(&self) -> Result<Granted, Denied> {
         let costs = self.0.as_ref();
-        let refusals = costs
-            .iter()
-            .enumerate()
-            .filter_map(|(index, cost)| Some(cost.limit.check(cost.tokens).err()?.of_limit(index)));
+        let refusal = |index: usize| {
+            let Cost { limit, tokens } = costs[index];
+            limit.check(tokens).err().map(|denied| denied.of_limit(index))
+        };
+        // The first limit needs no check, since nothing has been taken yet if it refuses.
+        let Some(refusing) = (1..costs.len()).find(|index| refusal(*index).is_some()) else {
+            return take_from(costs, 0);
+        };
+        let refusals = [0].into_iter().chain(refusing..costs.len()).filter_map(refusal);
         match refusals.reduce(|worst, denied| denied.or_longer(Some(worst))) {
             Some(denied) => Err(denied),
             None => take_from(costs, 0),

@@ -28,12 +28,12 @@ impl Scale {
     pub(crate) fn new(capacity: u64, tokens: u64, nanos: u128) -> Self {
         let tokens = u128::from(tokens);
         let shift = nanos.div_ceil(tokens).next_power_of_two().trailing_zeros();
-        // Long division, one bit a step: `tokens << (shift + POINT)` would overflow.
-        let (mut speed, mut rest) = ((tokens << shift) / nanos, (tokens << shift) % nanos);
-        for _ in 0..POINT {
-            let bit = 2 * rest >= nanos;
-            speed = 2 * speed + u128::from(bit);
-            rest = 2 * rest - if bit { nanos } else { 0 };
+        // Long division, as many bits a step as fit: `tokens << (shift + POINT)` may overflow.
+        let (mut speed, mut rest, mut bits) = (0, tokens, shift + POINT);
+        while bits > 0 {
+            let step = bits.min(rest.leading_zeros());
+            (speed, rest) = ((speed << step) + (rest << step) / nanos, (rest << step) % nanos);
+            bits -= step;
         }
         Self { speed: speed as u64 + u64::from(rest > 0), capacity, shift }
     }

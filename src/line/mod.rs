@@ -180,7 +180,16 @@ impl State {
         let mut spare = [None, None];
         self.with_line(|locked| {
             if *presence == Presence::New {
-                locked.queue.admit(claim, &self.view(clock, locked), self.line.max_waiters)?;
+                let view = self.view(clock, locked);
+                locked.queue.admit(claim, &view, self.line.max_waiters)?;
+                if locked.queue.has_timekeeper(view.balance.now)
+                    && locked.queue.is_last(claim.ticket)
+                {
+                    *presence = Presence::Queued;
+                    locked.queue.join(claim);
+                    locked.queue.swap_waker(claim.ticket, Some(waker));
+                    return Ok((Turn::Behind, view.balance));
+                }
             }
             if std::mem::replace(presence, Presence::Queued) != Presence::Queued {
                 self.join(clock, locked, claim);
@@ -233,7 +242,9 @@ impl State {
                 locked.grace_until = before.now.saturating_add(GRACE);
             }
             self.line.in_grace.store(before.now < locked.grace_until, Ordering::Relaxed);
-            self.settle(clock, locked);
+            if !locked.queue.has_timekeeper(before.now) {
+                self.settle(clock, locked);
+            }
             Some((granted, before))
         })
     }

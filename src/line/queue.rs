@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::task::Waker;
 
 use crate::balance::Balance;
+use crate::scale::TIMER_SLACK;
 use crate::verdict::{Denied, Reason};
 
 /// A place in every queue: the urgent lane first, then by arrival.
@@ -142,6 +143,18 @@ impl Queue {
         self.lengths[ticket.lane()] -= 1;
         self.tokens[ticket.lane()] -= u128::from(waiter.claim.tokens);
         waiter.waker
+    }
+
+    /// Whether the next in line has a timer set, so that it will settle the queue itself before long.
+    pub(crate) fn has_timekeeper(&self, now: u64) -> bool {
+        let next = self.waiting.first_key_value();
+        next.is_some_and(|(_, next)| {
+            next.alarm < u64::MAX && now < next.alarm.saturating_add(TIMER_SLACK)
+        })
+    }
+
+    pub(crate) fn is_last(&self, ticket: Ticket) -> bool {
+        self.waiting.last_key_value().is_some_and(|(last, _)| *last < ticket)
     }
 
     pub(crate) fn is_called(&self, ticket: Ticket) -> bool {

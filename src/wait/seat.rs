@@ -56,7 +56,7 @@ impl<'a> Seat<'a> {
         self.slept = true;
         let alarm = due.min(self.claim.deadline);
         let timer = alarm < u64::MAX && !self.clock.wake_at(alarm, waker);
-        Ok((due.saturating_sub(now), if timer { alarm - now } else { u64::MAX }))
+        Ok((due.saturating_sub(now), if timer { alarm.saturating_sub(now) } else { u64::MAX }))
     }
 
     fn leave(&mut self) {

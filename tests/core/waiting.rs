@@ -331,3 +331,21 @@ async fn each_key_has_its_own_line() {
     sleep(secs(5.0)).await;
     assert!(limiter.try_acquire("c", 0).is_ok() && limiter.is_empty());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_of_zero_behind_a_late_timer_is_granted() {
+    /// Moves on every reading, and leaves the timers to tokio.
+    struct Creeping(ManualClock);
+    impl tokenwell::Clock for Creeping {
+        fn now_nanos(&self) -> u64 {
+            self.0.advance(Duration::from_nanos(1));
+            self.0.now_nanos()
+        }
+    }
+    let clock = ManualClock::new();
+    let bucket = TokenBucket::with_clock(quota("10000/s burst 1"), Creeping(clock.clone()));
+    let mut pending: Pending = vec![Box::pin(bucket.acquire(1)), Box::pin(bucket.acquire(1))];
+    assert_eq!(poll_all(&mut pending), 1);
+    clock.advance(Duration::from_millis(1));
+    assert!(bucket.acquire_with(1, Wait::up_to(Duration::ZERO)).await.is_ok());
+}
