@@ -1,4 +1,5 @@
 //! Every in-process operation once, on inputs other than those that the code was tuned on.
+#![expect(clippy::unit_arg, reason = "`keep` takes any call, also one that returns nothing")]
 
 use std::hint::black_box;
 use std::io::Write;

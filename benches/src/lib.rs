@@ -1,5 +1,10 @@
 //! What the benchmarks share: threads under a stopwatch, alternating rounds, and result tables.
 
+/// The comparison runs governor too, which only this package depends on.
+#[cfg(all(doctest, feature = "keyed"))]
+#[doc = include_str!("../../docs/governor.md")]
+struct Comparison;
+
 pub mod buckets;
 mod table;
 mod timing;

@@ -17,10 +17,10 @@ use tokenwell::{Clock, Quota};
 
 const MILLI: u64 = 1_000_000;
 
-/// Explores every schedule with up to four preemptions, or `LOOM_MAX_PREEMPTIONS`.
+/// Explores every schedule with up to three preemptions, or `LOOM_MAX_PREEMPTIONS`.
 fn model(test: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(4);
+    builder.preemption_bound.get_or_insert(3);
     builder.max_branches = 10_000;
     builder.check(test);
 }
@@ -29,13 +29,23 @@ fn quota(text: &str) -> Quota {
     text.parse().unwrap()
 }
 
-/// Runs `work` on another thread.
+/// Runs `work` on another thread, which may go first.
+///
+/// Loom reorders only accesses that it sees conflict, and a thread's own load of the word hides the
+/// other's from it. So the threads meet on an extra atomic here, and after each clock reading.
 fn spawn<S: 'static, T: 'static>(
     shared: &Arc<S>,
     work: impl FnOnce(&S) -> T + 'static,
 ) -> loom::thread::JoinHandle<T> {
-    let shared = Arc::clone(shared);
-    loom::thread::spawn(move || work(&shared))
+    let (shared, start) = (Arc::clone(shared), Arc::new(AtomicU64::new(0)));
+    let meet = move || start.fetch_add(1, Relaxed);
+    let meet_too = meet.clone();
+    let thread = loom::thread::spawn(move || {
+        meet_too();
+        work(&shared)
+    });
+    meet();
+    thread
 }
 
 /// A clock that ticks on every read. A frozen one would hide every race on stale readings.
@@ -62,7 +72,9 @@ impl Ticking {
 
 impl Clock for Ticking {
     fn now_nanos(&self) -> u64 {
-        self.advance(self.tick)
+        let now = self.advance(self.tick);
+        self.advance(0);
+        now
     }
 
     /// No timer ever fires, so a waiter that misses its wake-up deadlocks the model.

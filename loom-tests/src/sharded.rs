@@ -15,7 +15,7 @@ fn take(bucket: &ShardedBucket<Ticking>, n: u64) -> u64 {
 }
 
 fn drain(bucket: &ShardedBucket<Ticking>) -> u64 {
-    [128, 64, 32, 16, 8, 4, 2, 1, 1].map(|n| take(bucket, n)).iter().sum()
+    [128, 64, 32, 16, 8, 4, 2, 2, 2, 1, 1].map(|n| take(bucket, n)).iter().sum()
 }
 
 #[test]

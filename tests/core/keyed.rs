@@ -170,12 +170,12 @@ fn takes_racing_resizes_evictions_promotions_and_new_quotas_are_counted_once() {
                 .map(|_| hot.iter().for_each(|key| _ = limiter.try_acquire(key, 1).unwrap()))
                 .count();
         }
-        for wave in 0..8 {
+        for (wave, promoted) in hot[..8].iter().enumerate() {
             for key in (0..15_000).map(|key| format!("{wave} {key}")) {
                 limiter.try_acquire(&key, 1).unwrap();
                 limiter.bucket(&key).refund(1);
             }
-            limiter.bucket(&hot[wave]).pause_for(Duration::ZERO);
+            limiter.bucket(promoted).pause_for(Duration::ZERO);
             limiter.set_quota(limiter.quota().with_capacity(CAPACITY + wave as u64).unwrap());
             clock.advance(secs(60.0));
         }
