@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use governor::state::keyed::DashMapStateStore;
-use tokenwell::{Key, KeyedLimiter, Quota};
+use tokenwell::{KeyedLimiter, OwnedKey, Quota};
 use tokenwell_benches::buckets::governor_quota;
 use tokenwell_benches::{Table, alternate, figure, median, ratio, run_threads, wanted};
 
@@ -30,7 +30,7 @@ trait Keyed<K>: Sync {
     fn sweep(&self) {}
 }
 
-impl<K: Key> Keyed<K> for KeyedLimiter<K> {
+impl<K: OwnedKey> Keyed<K> for KeyedLimiter<K> {
     fn new(capacity: u32, period: Duration) -> Self {
         Self::new(Quota::per(capacity.into(), period).unwrap())
     }
@@ -44,7 +44,7 @@ impl<K: Key> Keyed<K> for KeyedLimiter<K> {
 type Governor<K, S = std::hash::RandomState> =
     governor::RateLimiter<K, DashMapStateStore<K, S>, governor::clock::DefaultClock>;
 
-impl<K: Key, S: BuildHasher + Clone + Default + Send + Sync> Keyed<K> for Governor<K, S> {
+impl<K: OwnedKey, S: BuildHasher + Clone + Default + Send + Sync> Keyed<K> for Governor<K, S> {
     fn new(capacity: u32, period: Duration) -> Self {
         Self::dashmap_with_hasher(governor_quota(capacity, period), S::default())
     }
@@ -67,7 +67,7 @@ struct Papaya<K> {
     burst: u64,
 }
 
-impl<K: Key> Keyed<K> for Papaya<K> {
+impl<K: OwnedKey> Keyed<K> for Papaya<K> {
     fn new(capacity: u32, period: Duration) -> Self {
         let (interval, burst) = ((period / capacity).as_nanos() as u64, period.as_nanos() as u64);
         Self { map: papaya::HashMap::default(), clock: quanta::Clock::new(), interval, burst }
@@ -84,7 +84,7 @@ impl<K: Key> Keyed<K> for Papaya<K> {
 }
 
 /// A key in the form that rate-net checks fastest.
-trait RateNetKey: Key {
+trait RateNetKey: OwnedKey {
     fn check(&self, limiter: &rate_net::RateLimiter) -> rate_net::Decision;
 }
 
@@ -121,7 +121,7 @@ impl<K: RateNetKey> Keyed<K> for rate_net::RateLimiter {
 }
 
 /// A limiter that knows `keys`, as a timer of granted calls on those in `order`.
-fn timer<'a, K: Key, L: Keyed<K> + 'a>(
+fn timer<'a, K: OwnedKey, L: Keyed<K> + 'a>(
     keys: &[K],
     order: &'a [K],
     threads: usize,

@@ -82,7 +82,8 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
 pub struct AllOf<L>(L);
 
 impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
-    /// A request with these costs: an array, a slice or a `Vec`.
+    /// A request with these costs: an array, a slice or a `Vec`. List each limit once, or a
+    /// refusal's wait may be too short.
     pub fn new(costs: L) -> Self {
         Self(costs)
     }

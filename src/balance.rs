@@ -114,6 +114,13 @@ impl Balance {
         }
     }
 
+    /// A refusal that lasts `nanos`. Even an unlimited bucket refuses while it is paused.
+    pub(crate) fn refusal(self, reason: Reason, nanos: u64) -> Denied {
+        let standing =
+            if self.scale.is_unlimited() { Granted::UNLIMITED.0 } else { self.standing() };
+        Denied::after(reason, standing, nanos)
+    }
+
     /// Takes `n` tokens, or none.
     #[inline(always)]
     pub(crate) fn take(self, n: u64) -> Step<Verdict> {
@@ -140,7 +147,7 @@ impl Balance {
             return self.take(n);
         }
         let reason = if paused_for > 0 { Reason::Paused } else { Reason::TooFewTokens };
-        Step::Keep(Err(Denied::after(reason, self.standing(), wait)))
+        Step::Keep(Err(self.refusal(reason, wait)))
     }
 
     /// Takes the whole tokens at hand, up to `n`, leaving `reserved` for others.

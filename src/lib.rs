@@ -1,4 +1,43 @@
-//! An exact, lock-free token bucket.
+//! An exact, lock-free token bucket, for guarding an API or calling a limited one.
+//!
+//! ```
+//! use tokenwell::TokenBucket;
+//!
+//! let bucket = TokenBucket::new("2/s burst 10".parse()?);
+//! assert_eq!(bucket.try_acquire(10)?.remaining(), 0);
+//! let denied = bucket.try_acquire(5).unwrap_err();
+//! assert!(denied.retry_after().is_some_and(|wait| wait.as_secs_f64() <= 2.5));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Start with [`Quota`], which says how much a limit lets through, and [`TokenBucket`], which has
+//! the verbs and the guarantees.
+//!
+//! # Which limiter do I want?
+//!
+//! | To limit | Use | Feature |
+//! |---|---|---|
+//! | One thing, in one process | [`TokenBucket`] | |
+//! | Each user, API key or address | `KeyedLimiter` | `keyed` |
+//! | One thing, at tens of millions of calls a second on many cores | [`ShardedBucket`] | |
+//! | One request against several limits | [`AllOf`] | |
+//! | Bytes through a reader or writer | [`io`] | |
+//! | Across processes or machines | `redis::RedisLimiter` | `redis` |
+//! | HTTP or gRPC requests, in or out | `http::RateLimitLayer`, `http::WaitLayer` | `tower` |
+//!
+//! # Features
+//! None is on by default.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `keyed` | `KeyedLimiter` |
+//! | `tokio` | `acquire` and the other async waits, `io::AsyncThrottled`, `TokioClock` |
+//! | `serde` | `Serialize` and `Deserialize` for `Quota` and `SavedKey` |
+//! | `redis` | The module `redis`, with `keyed` and `tokio` |
+//! | `redis-tls` | `rediss://` URLs |
+//! | `tower` | The module `http`, with `keyed` and `tokio` |
+//! | `tonic` | The peer address of tonic's servers, for `http` |
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod all_of;
 mod balance;
@@ -30,8 +69,17 @@ pub use bucket::TokenBucket;
 pub use clock::TokioClock;
 pub use clock::{Clock, DefaultClock, ManualClock, StdClock};
 #[cfg(feature = "keyed")]
-pub use keyed::{Key, KeyBucket, KeyedLimiter, RestoreError, SavedKey};
+pub use keyed::{BorrowedKey, KeyBucket, KeyedLimiter, OwnedKey, RestoreError, SavedKey};
 pub use quota::{Quota, QuotaError};
 pub use sharded::ShardedBucket;
 pub use verdict::{Denied, Granted, Reason};
 pub use wait::Wait;
+
+/// Runs the snippets in the README and in `docs`.
+#[cfg(all(doctest, feature = "redis", feature = "tower"))]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/recipes.md")]
+    struct Recipes;
+}

@@ -127,10 +127,11 @@ impl Cell<'_> {
         clock: &impl Clock,
         verb: impl Fn(Balance) -> Step<()>,
     ) -> Outcome<()> {
-        let slack = self.state.map_or(0, |state| state.line.slack());
-        let outcome = self.update(clock, move |balance| match slack {
-            0 => verb(balance),
-            _ => verb(balance.banked(slack)),
+        let outcome = self.update(clock, move |balance| {
+            match self.state.map_or(0, |state| state.line.bank(balance.now)) {
+                0 => verb(balance),
+                bank => verb(balance.banked(bank)),
+            }
         });
         if let Some(state) = self.state.filter(|state| state.line.reserved() > 0) {
             state.retime_waiters(clock);

@@ -7,9 +7,9 @@ use std as imp;
 
 #[cfg(feature = "keyed")]
 pub(crate) use imp::cell::UnsafeCell;
-pub(crate) use imp::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 #[cfg(feature = "keyed")]
-pub(crate) use imp::sync::atomic::{AtomicPtr, AtomicUsize};
+pub(crate) use imp::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+pub(crate) use imp::sync::atomic::{AtomicU64, Ordering, fence};
 pub(crate) use imp::sync::{Mutex, MutexGuard};
 
 /// Locks `mutex` even if a holder panicked: one caller's panic must not stop a limiter for all.

@@ -1,7 +1,7 @@
 //! One key as a bucket's storage: finding its word, and adding or promoting it where needed.
 
 use std::borrow::Borrow;
-use std::hash::{BuildHasher, Hash};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use crossbeam_epoch::Guard;
@@ -9,7 +9,7 @@ use crossbeam_epoch::Guard;
 use super::entry::Entry;
 use super::map::{Shard, shard_of};
 use super::promoted::Promoted;
-use super::{Key, KeyedLimiter, convert};
+use super::{BorrowedKey, KeyedLimiter, OwnedKey, convert};
 use crate::balance::Balance;
 use crate::cas::out_of_line;
 use crate::clock::Clock;
@@ -24,18 +24,6 @@ use crate::word::Word;
 /// What a key that finds no room is told to wait, in nanoseconds.
 const RETRY_FOR_ROOM: u64 = 1_000_000_000;
 
-/// A borrowed form of the key type `K`, such as `str` for `String`, or `K` itself.
-pub trait BorrowedKey<K>: Hash + Eq + Sync {
-    fn to_key(&self) -> K;
-}
-
-impl<K, Q: Hash + Eq + Sync + ToOwned<Owned: Into<K>> + ?Sized> BorrowedKey<K> for Q {
-    #[inline]
-    fn to_key(&self) -> K {
-        self.to_owned().into()
-    }
-}
-
 /// The storage of a bucket that a [`KeyedLimiter`] lends.
 #[expect(missing_debug_implementations, reason = "the bucket that holds it prints it")]
 pub struct Lookup<'a, K, C, S, Q: ?Sized> {
@@ -46,7 +34,7 @@ pub struct Lookup<'a, K, C, S, Q: ?Sized> {
 
 impl<K, C, S, Q> Storage for Lookup<'_, K, C, S, Q>
 where
-    K: Key + Borrow<Q>,
+    K: OwnedKey + Borrow<Q>,
     C: Clock,
     S: BuildHasher + Sync,
     Q: BorrowedKey<K> + ?Sized,
@@ -106,7 +94,7 @@ where
 
 impl<K, C, S, Q> Lookup<'_, K, C, S, Q>
 where
-    K: Key + Borrow<Q>,
+    K: OwnedKey + Borrow<Q>,
     C: Clock,
     S: BuildHasher + Sync,
     Q: BorrowedKey<K> + ?Sized,

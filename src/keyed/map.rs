@@ -134,7 +134,7 @@ pub(super) struct Shard<'g, K, S> {
     guard: &'g Guard,
 }
 
-impl<'g, K: super::Key, S: BuildHasher> Shard<'g, K, S> {
+impl<'g, K: super::OwnedKey, S: BuildHasher> Shard<'g, K, S> {
     fn table(&self) -> Option<&'g Table<K>> {
         self.map.table(self.index, self.guard)
     }

@@ -12,7 +12,7 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
 
-use lookup::{BorrowedKey, Lookup};
+use lookup::Lookup;
 use map::{Map, SHARDS};
 pub(crate) use promoted::Promoted;
 pub use saved::{RestoreError, SavedKey};
@@ -31,9 +31,23 @@ use crate::verdict::{Denied, Granted};
 const DEFAULT_MAX_KEYS: usize = 10_000_000;
 
 /// What a [`KeyedLimiter`] needs of its keys. Every type with these traits has this one.
-pub trait Key: Hash + Eq + Clone + Send + Sync + 'static {}
+pub trait OwnedKey: Hash + Eq + Clone + Send + Sync + 'static {}
 
-impl<K: Hash + Eq + Clone + Send + Sync + 'static> Key for K {}
+impl<K: Hash + Eq + Clone + Send + Sync + 'static> OwnedKey for K {}
+
+/// A borrowed form of the key type `K`, such as `str` for `String`, or `K` itself. Every type that
+/// can be turned into a `K` through [`ToOwned`] has this trait.
+pub trait BorrowedKey<K>: Hash + Eq + Sync {
+    /// The key to store, the first time that it is seen.
+    fn to_key(&self) -> K;
+}
+
+impl<K, Q: Hash + Eq + Sync + ToOwned<Owned: Into<K>> + ?Sized> BorrowedKey<K> for Q {
+    #[inline]
+    fn to_key(&self) -> K {
+        self.to_owned().into()
+    }
+}
 
 /// One key of a [`KeyedLimiter`], with all the verbs of a [`TokenBucket`] but `set_quota`.
 pub type KeyBucket<'a, K, Q = K, C = DefaultClock, S = ahash::RandomState> =
@@ -73,14 +87,14 @@ pub struct KeyedLimiter<K, C = DefaultClock, S = ahash::RandomState> {
     clock: C,
 }
 
-impl<K: Key> KeyedLimiter<K> {
+impl<K: OwnedKey> KeyedLimiter<K> {
     /// A limiter on the [`DefaultClock`], with `quota` for each key.
     pub fn new(quota: Quota) -> Self {
         Self::with_clock(quota, DefaultClock::new())
     }
 }
 
-impl<K: Key, C: Clock> KeyedLimiter<K, C> {
+impl<K: OwnedKey, C: Clock> KeyedLimiter<K, C> {
     /// A limiter on `clock`.
     ///
     /// ```
@@ -94,7 +108,7 @@ impl<K: Key, C: Clock> KeyedLimiter<K, C> {
     }
 }
 
-impl<K: Key, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
+impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
     /// A limiter on `clock` with another hasher, which must mix all 64 bits of its result.
     ///
     /// ```

@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use std::time::Duration;
 
 use super::map::SHARDS;
-use super::{Key, KeyedLimiter};
+use super::{KeyedLimiter, OwnedKey};
 use crate::clock::{Clock, nanos};
 use crate::quota::Quota;
 
@@ -46,7 +46,7 @@ impl fmt::Display for RestoreError {
 
 impl std::error::Error for RestoreError {}
 
-impl<K: Key, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
+impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
     /// Lists every key that is not full or is paused, in no order. Calls may go on meanwhile.
     ///
     /// ```

@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use crossbeam_epoch::Guard;
 
 use super::map::{LINGER, SHARDS};
-use super::{Key, KeyedLimiter};
+use super::{KeyedLimiter, OwnedKey};
 use crate::clock::Clock;
 use crate::sync::{AtomicU64, Mutex, Ordering, lock, try_lock};
 
@@ -37,7 +37,7 @@ impl Sweeper {
     }
 }
 
-impl<K: Key, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
+impl<K: OwnedKey, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// Takes a step of the pass if one is due. It waits for no lock.
     #[inline(always)]
     pub(super) fn tidy(&self, now: u64, guard: &Guard) {

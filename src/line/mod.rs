@@ -19,7 +19,7 @@ use crate::balance::{Balance, Step};
 use crate::clock::Clock;
 use crate::scale::TIMER_SLACK;
 use crate::state::State;
-use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering, lock};
+use crate::sync::{AtomicU64, Mutex, Ordering, lock};
 use crate::verdict::{Denied, Granted};
 
 pub(crate) const DEFAULT_MAX_WAITERS: u32 = 1_000_000;
@@ -33,13 +33,14 @@ const GRACE: u64 = 10_000_000;
 
 /// The atomics mirror what is behind the lock, for takers that must not take it. All are Relaxed:
 /// a taker that misses a change is one that came before it. The exception is `reserved` in rule 4,
-/// which [`State::turn`] orders through the word.
+/// which [`State::join`] orders through the word.
 #[derive(Debug)]
 pub(crate) struct Line {
     reserved: AtomicU64,
     /// Zero once a taker has seen it pass.
     paused_until: AtomicU64,
-    in_grace: AtomicBool,
+    /// Until when a bank outlives its line; zero once a waiter has seen it end.
+    grace_until: AtomicU64,
     pub(crate) max_waiters: u32,
     /// Made on first use: most buckets are never waited on.
     locked: Mutex<Option<Box<Locked>>>,
@@ -49,7 +50,6 @@ pub(crate) struct Line {
 struct Locked {
     queue: Queue,
     paused_until: u64,
-    grace_until: u64,
 }
 
 impl Line {
@@ -58,7 +58,7 @@ impl Line {
         Self {
             reserved: AtomicU64::new(0),
             paused_until: AtomicU64::new(0),
-            in_grace: AtomicBool::new(false),
+            grace_until: AtomicU64::new(0),
             max_waiters,
             locked: Mutex::new(None),
         }
@@ -71,8 +71,8 @@ impl Line {
     }
 
     #[inline(always)]
-    pub(crate) fn in_grace(&self) -> bool {
-        self.in_grace.load(Ordering::Relaxed)
+    pub(crate) fn grace_until(&self) -> u64 {
+        self.grace_until.load(Ordering::Relaxed)
     }
 
     /// The tokens that waiters want.
@@ -81,10 +81,10 @@ impl Line {
         self.reserved.load(Ordering::Relaxed)
     }
 
-    /// The nanoseconds of bank that a verb must not clamp away.
+    /// The nanoseconds of refill that may pass the capacity at `now` (rule 3).
     #[inline]
-    pub(crate) fn slack(&self) -> u64 {
-        if self.reserved() > 0 || self.in_grace() { BANK } else { 0 }
+    pub(crate) fn bank(&self, now: u64) -> u64 {
+        if self.reserved() > 0 || now < self.grace_until() { BANK } else { 0 }
     }
 
     /// The nanoseconds of pause left. Clears one that is over, which reopens the fast path.
@@ -101,10 +101,9 @@ impl Line {
 }
 
 impl Locked {
-    fn view(&self, balance: Balance) -> View {
-        let anyone = self.queue.tokens() > 0 || balance.now < self.grace_until;
+    fn view(&self, line: &Line, balance: Balance) -> View {
         // What overflowed during a pause was not lost to a late timer.
-        let bank = if anyone { BANK.min(balance.now.saturating_sub(self.paused_until)) } else { 0 };
+        let bank = line.bank(balance.now).min(balance.now.saturating_sub(self.paused_until));
         let room = balance.ceiling(bank) as u64 >> balance.scale.shift;
         View {
             balance: balance.banked(bank),
@@ -133,7 +132,7 @@ impl State {
     }
 
     fn view(&self, clock: &dyn Clock, locked: &Locked) -> View {
-        self.update(clock, |balance| Step::Keep(locked.view(balance)))
+        self.update(clock, |balance| Step::Keep(locked.view(&self.line, balance)))
     }
 
     fn settle(&self, clock: &dyn Clock, locked: &mut Locked) -> View {
@@ -203,7 +202,7 @@ impl State {
     }
 
     fn join(&self, clock: &dyn Clock, locked: &mut Locked, claim: Claim) {
-        let (first, grace_until) = (locked.queue.tokens() == 0, locked.grace_until);
+        let (first, grace_until) = (locked.queue.tokens() == 0, self.line.grace_until());
         locked.queue.join(claim);
         if first {
             // This write drops overflow from before anyone waited. It also orders `reserved`: a
@@ -231,17 +230,15 @@ impl State {
         self.with_line(|locked| {
             locked.queue.is_called(claim.ticket).then_some(())?;
             let (granted, before) = self.update(clock, |balance| {
-                let View { balance, paused_for, .. } = locked.view(balance);
+                let View { balance, paused_for, .. } = locked.view(&self.line, balance);
                 let step = balance.take_behind(claim.tokens, 0, paused_for);
                 step.map(|verdict| Some((verdict.ok()?, balance)))
             })?;
             spare = locked.queue.leave(claim.ticket);
-            if granted.0.missing >= 0 {
-                locked.grace_until = 0;
-            } else if slept {
-                locked.grace_until = before.now.saturating_add(GRACE);
-            }
-            self.line.in_grace.store(before.now < locked.grace_until, Ordering::Relaxed);
+            let until =
+                if slept { before.now.saturating_add(GRACE) } else { self.line.grace_until() };
+            let has_bank = granted.0.missing < 0 && before.now < until;
+            self.line.grace_until.store(if has_bank { until } else { 0 }, Ordering::Relaxed);
             if !locked.queue.has_timekeeper(before.now) {
                 self.settle(clock, locked);
             }

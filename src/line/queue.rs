@@ -57,18 +57,14 @@ impl View {
     fn admit(&self, claim: Claim, ahead: u128) -> Result<(), Denied> {
         let wait = || self.wait_for(ahead + u128::from(claim.tokens));
         if self.balance.never_holds(claim.tokens) {
-            Err(self.refusal(Reason::ExceedsCapacity, 0))
+            Err(self.balance.refusal(Reason::ExceedsCapacity, 0))
         } else if claim.deadline < u64::MAX
             && wait() > claim.deadline.saturating_sub(self.balance.now)
         {
-            Err(self.refusal(Reason::WaitTooLong, wait()))
+            Err(self.balance.refusal(Reason::WaitTooLong, wait()))
         } else {
             Ok(())
         }
-    }
-
-    fn refusal(&self, reason: Reason, wait: u64) -> Denied {
-        Denied::after(reason, self.balance.standing(), wait)
     }
 }
 
@@ -120,7 +116,7 @@ impl Queue {
         view.admit(claim, ahead)?;
         let wanted = ahead + u128::from(claim.tokens);
         if self.lengths[lane] >= max_waiters && !view.covers(wanted) {
-            return Err(view.refusal(Reason::TooManyWaiters, view.wait_for(wanted)));
+            return Err(view.balance.refusal(Reason::TooManyWaiters, view.wait_for(wanted)));
         }
         Ok(())
     }
@@ -201,7 +197,7 @@ impl Queue {
         // No fewer than the called are ahead of it; exactly they, if it is next.
         view.admit(claim, self.called_tokens)?;
         if view.balance.now >= claim.deadline {
-            return Err(view.refusal(Reason::WaitTooLong, view.wait_for(self.tokens())));
+            return Err(view.balance.refusal(Reason::WaitTooLong, view.wait_for(self.tokens())));
         }
         let is_next =
             self.waiting.first_key_value().is_some_and(|(first, _)| *first == claim.ticket);

@@ -237,7 +237,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
             Access::Take(|denied| Some(Err(denied))),
             #[inline(always)]
             move |cell| {
-                if n > 0 && cell.state.is_some_and(|state| state.line.in_grace()) {
+                if n > 0 && cell.state.is_some_and(|state| state.line.grace_until() != 0) {
                     return Some((None, 0));
                 }
                 cell.take(&self.clock, n, move |before, step| {

@@ -248,6 +248,8 @@ fn unlimited_grants_everything_and_ends_full() {
         let granted = bucket.try_acquire(u64::MAX).unwrap();
         assert_eq!((granted.remaining(), granted.full_after()), (u64::MAX, Duration::ZERO));
         assert_eq!((bucket.try_acquire_up_to(77), bucket.available()), (77, f64::INFINITY));
+        bucket.pause_for(secs(1.0));
+        assert_eq!(bucket.try_acquire(1).unwrap_err().capacity(), u64::MAX);
         bucket.set_quota(quota("9/s"));
         assert_eq!(bucket.available(), 9.0);
     });

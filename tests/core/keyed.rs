@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use tokenwell::{Key, KeyedLimiter, ManualClock, Quota, Reason};
+use tokenwell::{KeyedLimiter, ManualClock, OwnedKey, Quota, Reason};
 
 use crate::common::{assert_near, quota, race, secs};
 
-fn keyed<K: Key>(text: &str) -> (KeyedLimiter<K, ManualClock>, ManualClock) {
+fn keyed<K: OwnedKey>(text: &str) -> (KeyedLimiter<K, ManualClock>, ManualClock) {
     let clock = ManualClock::new();
     (KeyedLimiter::with_clock(quota(text), clock.clone()), clock)
 }

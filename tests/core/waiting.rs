@@ -297,6 +297,9 @@ fn what_a_late_timer_left_over_expires() {
     assert_eq!(poll_all(&mut pending), 1);
     assert_eq!(burst(3).0, 3);
     clock.advance(Duration::from_millis(20));
+    bucket.charge(1);
+    assert_eq!(bucket.available(), 0.0);
+    clock.advance(Duration::from_millis(20));
     assert_eq!(burst(30).0, 1);
 }
 
