@@ -1,1 +1,53 @@
-//! One limit across many machines.
+//! One limit across many machines, through Redis 6.2 or later, or Valkey.
+//!
+//! ```no_run
+//! use tokenwell::redis::{Error, RedisLimiter};
+//!
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! let limiter = RedisLimiter::connect("redis://127.0.0.1", "100/min".parse()?).await?;
+//! match limiter.try_acquire("alice", 1).await {
+//!     Ok(granted) => println!("{} left", granted.remaining()),
+//!     Err(Error::Denied(denied)) => println!("retry after {:?}", denied.retry_after()),
+//!     Err(error) => println!("no verdict: {error}"),
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! A [`RedisStore`] is the connection, a [`RedisLimiter`] is one limit in it, and a
+//! [`RedisBucket`] is one key of that limit. `docs/redis.md` has the stored format, what happens in
+//! an outage, and how these buckets differ from those in process.
+
+mod all_of;
+mod blocking;
+mod bucket;
+mod dial;
+mod error;
+mod exchange;
+mod fallback;
+mod level;
+mod limiter;
+mod line;
+mod node;
+mod refusals;
+mod router;
+mod script;
+mod store;
+mod wait;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use all_of::{AllOf, Cost};
+pub use blocking::BlockingLimiter;
+pub use bucket::RedisBucket;
+pub use error::{Error, Outage};
+pub use fallback::OnOutage;
+pub use limiter::RedisLimiter;
+pub use store::{RedisStore, StoreBuilder};
+
+/// The longest key, in bytes.
+pub const MAX_KEY_BYTES: usize = 1024;
+
+/// No user code runs under these locks, and none is left half updated, so poison means nothing.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

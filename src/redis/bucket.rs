@@ -1,0 +1,273 @@
+//! [`RedisBucket`] and its verbs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::coop::consume_budget;
+
+use super::all_of::{AllOf, Cost};
+use super::error::Error;
+use super::level::Terms;
+use super::limiter::RedisLimiter;
+use super::script::{Answer, Op, Step, Verb};
+use super::store::Shared;
+use super::{MAX_KEY_BYTES, fallback};
+use crate::quota::Quota;
+use crate::scale::YEAR;
+use crate::verdict::Granted;
+use crate::wait::Wait;
+
+/// The longest pause, which keeps its end within the script's integers.
+const MAX_PAUSE: Duration = Duration::from_nanos(100 * YEAR);
+
+/// One key of a [`RedisLimiter`], with the verbs of a [`TokenBucket`](crate::TokenBucket).
+///
+/// Each verb is one round trip, on the server's clock, and exact to the microsecond. Under an
+/// unlimited quota nothing is sent: every request is granted, and the other verbs do nothing.
+///
+/// # Errors
+/// Any verb can end in any [`Error`], except that only a request is ever [`Error::Denied`].
+///
+/// # Cancel safety
+/// A call that is dropped has been applied once or not at all.
+///
+/// ```no_run
+/// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::redis::Error> {
+/// let bucket = limiter.bucket("alice");
+/// bucket.set_available(10).await?;
+/// bucket.check(7).await?;
+/// bucket.try_acquire(7).await?;
+/// bucket.refund(2).await?;
+/// bucket.lower_to(4).await?;
+/// assert_eq!(bucket.try_acquire_up_to(9).await?, 4);
+/// bucket.charge(5).await?;
+/// assert!(bucket.available().await? < 0.0);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct RedisBucket<'a> {
+    pub(super) limiter: &'a RedisLimiter,
+    pub(super) key: &'a str,
+    /// `None` follows the limiter's.
+    pub(super) quota: Option<Quota>,
+}
+
+impl<'a> RedisBucket<'a> {
+    /// Takes `n` tokens if the bucket holds them, beyond any owed to waiters in this process.
+    ///
+    /// For up to 50 ms after a refusal, a request that still cannot succeed is refused without a
+    /// round trip.
+    pub async fn try_acquire(&self, n: u64) -> Result<Granted, Error> {
+        self.request(Verb::Take, n).await
+    }
+
+    /// The verdict that [`try_acquire`](Self::try_acquire) would give, with nothing taken.
+    pub async fn check(&self, n: u64) -> Result<Granted, Error> {
+        self.request(Verb::Check, n).await
+    }
+
+    /// Takes as many whole tokens as are at hand, up to `n`, and returns how many.
+    pub async fn try_acquire_up_to(&self, n: u64) -> Result<u64, Error> {
+        Ok(self.operate(Verb::UpTo, n as f64).await?.map_or(n, |(got, _)| got))
+    }
+
+    /// The balance now, with its fraction: negative in debt, and infinite if unlimited.
+    pub async fn available(&self) -> Result<f64, Error> {
+        Ok(self.operate(Verb::Check, 0.0).await?.map_or(f64::INFINITY, |(_, balance)| balance))
+    }
+
+    /// Adds `n` tokens, up to the capacity.
+    pub async fn refund(&self, n: u64) -> Result<(), Error> {
+        self.operate(Verb::Add, n as f64).await.map(drop)
+    }
+
+    /// Takes `n` tokens whatever the balance. Debt saturates as it does
+    /// [in process](crate::TokenBucket::charge).
+    pub async fn charge(&self, n: u64) -> Result<(), Error> {
+        self.operate(Verb::Add, -(n as f64)).await.map(drop)
+    }
+
+    /// Sets the balance to `n`, or to the capacity if that is less.
+    pub async fn set_available(&self, n: u64) -> Result<(), Error> {
+        self.operate(Verb::Set, n as f64).await.map(drop)
+    }
+
+    /// Lowers the balance to `n` if it is higher.
+    pub async fn lower_to(&self, n: u64) -> Result<(), Error> {
+        self.operate(Verb::Lower, n as f64).await.map(drop)
+    }
+
+    /// Grants nothing, in any process, for `duration` or 100 years, whichever is less. The bucket
+    /// goes on refilling. Of overlapping pauses the latest end holds.
+    ///
+    /// ```no_run
+    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::redis::Error> {
+    /// limiter.bucket("exchange").pause_for(std::time::Duration::from_secs(30)).await?;
+    /// assert!(limiter.try_acquire("exchange", 1).await.is_err());
+    /// # Ok(()) }
+    /// ```
+    pub async fn pause_for(&self, duration: Duration) -> Result<(), Error> {
+        let micros = duration.min(MAX_PAUSE).as_nanos().div_ceil(1000);
+        self.operate(Verb::Pause, micros as f64).await.map(drop)
+    }
+
+    /// Refunds or charges the difference between the `estimated` cost that was taken and the
+    /// `actual` one, without `await`, so it can run in `Drop` and on any thread.
+    ///
+    /// It is sent in the background, ahead of any later call on this store. A failure goes to
+    /// [`RedisLimiter::on_hidden_error`]. [`RedisStore::flush`](super::RedisStore::flush) waits for it.
+    ///
+    /// ```no_run
+    /// use tokenwell::redis::RedisLimiter;
+    ///
+    /// struct Completion {
+    ///     limiter: RedisLimiter,
+    ///     user: String,
+    ///     estimated: u64,
+    ///     streamed: u64,
+    /// }
+    ///
+    /// impl Drop for Completion {
+    ///     fn drop(&mut self) {
+    ///         self.limiter.bucket(&self.user).settle(self.estimated, self.streamed);
+    ///     }
+    /// }
+    /// ```
+    pub fn settle(&self, estimated: u64, actual: u64) {
+        let amount = (i128::from(estimated) - i128::from(actual)) as f64;
+        let steps = match self.step(Verb::Add, amount) {
+            Ok(Some(step)) if amount != 0.0 => Arc::from([step]),
+            Ok(_) => return,
+            Err(error) => return self.limiter.fallback.reveal(&error),
+        };
+        let store = self.store();
+        let admitted = match store.admit(&steps, false) {
+            Ok(admitted) => admitted,
+            Err(error) => return self.settle_locally(steps[0].op, error),
+        };
+        let (limiter, key, quota) = (self.limiter.clone(), self.key.to_owned(), self.quota);
+        let settling = store.settling.subscribe();
+        store.router.settings.spawn(async move {
+            let bucket = RedisBucket { limiter: &limiter, key: &key, quota };
+            match bucket.store().finish(&steps, admitted).await {
+                Ok(_) => bucket.store().lines.wake_first(&steps[0].key),
+                Err(error) => bucket.settle_locally(steps[0].op, error),
+            }
+            drop(settling);
+        });
+    }
+
+    fn settle_locally(&self, op: Op, error: Error) {
+        if let Err(error) = fallback::operation(self, op, error) {
+            self.limiter.fallback.reveal(&error);
+        }
+    }
+
+    /// Waits for `n` tokens and takes them.
+    ///
+    /// # Fairness
+    /// First come, first served among the callers of one store, with no order across processes.
+    /// Only the first in line talks to Redis. It sees this process's refunds and changes of quota
+    /// at once, and others' within 250 ms.
+    ///
+    /// # Cancel safety
+    /// The tokens are taken one round trip, and up to 2 ms more, before the future completes, so
+    /// that a late timer costs no rate. Dropping it in that last moment loses them. Dropping it
+    /// sooner takes nothing, and those behind move up.
+    ///
+    /// ```no_run
+    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::redis::Error> {
+    /// limiter.bucket("exchange").acquire(20).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn acquire(&self, n: u64) -> Result<Granted, Error> {
+        self.acquire_with(n, Wait::forever()).await
+    }
+
+    /// [`acquire`](Self::acquire) with a longest wait, or in the urgent lane.
+    ///
+    /// ```no_run
+    /// # use {std::time::Duration, tokenwell::Wait};
+    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::redis::Error> {
+    /// let briefly = Wait::up_to(Duration::from_secs(1)).urgent();
+    /// limiter.bucket("exchange").acquire_with(1, briefly).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn acquire_with(&self, n: u64, wait: Wait) -> Result<Granted, Error> {
+        AllOf::new([self.cost(n)]).acquire_with(wait).await
+    }
+
+    /// Names `n` tokens of this bucket as one part of an [`AllOf`].
+    pub fn cost(&self, n: u64) -> Cost<'a> {
+        Cost { bucket: *self, tokens: n }
+    }
+
+    /// The quota that calls through this handle carry.
+    pub fn quota(&self) -> Quota {
+        self.quota.unwrap_or_else(|| self.limiter.quota())
+    }
+
+    pub(super) fn store(&self) -> &'a Shared {
+        &self.limiter.limit.store.0
+    }
+
+    pub(super) fn terms(&self) -> Option<Terms> {
+        self.quota.map_or_else(|| self.limiter.terms(), Terms::of)
+    }
+
+    pub(super) fn redis_key(&self) -> Result<String, Error> {
+        match self.key.len() {
+            0..=MAX_KEY_BYTES => Ok([&*self.limiter.limit.key_start, self.key, "}"].concat()),
+            bytes => Err(Error::KeyTooLong { bytes }),
+        }
+    }
+
+    /// `None` if the quota is unlimited.
+    fn step(&self, verb: Verb, amount: f64) -> Result<Option<Step>, Error> {
+        let key = self.redis_key()?;
+        Ok(self.terms().map(|terms| Step { key, terms, op: Op { verb, amount, keep: 0.0 } }))
+    }
+
+    async fn request(&self, verb: Verb, n: u64) -> Result<Granted, Error> {
+        // A loop of calls that are answered in process must not starve the runtime.
+        consume_budget().await;
+        let Some(mut step) = self.step(verb, n as f64)? else { return Ok(Granted::UNLIMITED) };
+        let store = self.store();
+        let owed = if n == 0 { 0 } else { store.lines.owed(&step.key) };
+        let miss = match store.refusals.look(&step.key, step.terms, n.saturating_add(owed)) {
+            Ok(level) => return Err(level.denied(n, owed).into()),
+            Err(miss) => miss,
+        };
+        step.op.keep = owed as f64;
+        let steps: Arc<[Step]> = Arc::from([step]);
+        let answers = async { store.router.finish(store.router.admit(steps.clone(), true)?).await };
+        let Answer { got, level } = match answers.await {
+            Ok(answers) => answers[0],
+            Err(error) => return fallback::request(&[self.cost(n)], verb, error),
+        };
+        store.refusals.record(miss, &steps[0].key, (got == 0).then_some(level));
+        match verb {
+            _ if got == 0 => Err(level.denied(n, owed).into()),
+            Verb::Check => Ok(level.minus(n).granted()),
+            _ => Ok(level.granted()),
+        }
+    }
+
+    /// Runs a verb that cannot be refused, and returns the tokens that it took and the balance
+    /// that it left. `None` if the quota is unlimited.
+    async fn operate(&self, verb: Verb, amount: f64) -> Result<Option<(u64, f64)>, Error> {
+        consume_budget().await;
+        let Some(mut step) = self.step(verb, amount)? else { return Ok(None) };
+        let store = self.store();
+        step.op.keep = store.lines.owed(&step.key) as f64;
+        let steps: Arc<[Step]> = Arc::from([step]);
+        let answers = store.run(steps.clone()).await;
+        if !matches!(verb, Verb::Check | Verb::UpTo) {
+            store.lines.wake_first(&steps[0].key);
+        }
+        match answers {
+            Ok(answers) => Ok(Some((answers[0].got, answers[0].level.tokens()))),
+            Err(error) => fallback::operation(self, steps[0].op, error).map(Some),
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! [`RedisLimiter`]: one limit, with a bucket for each key.
+
+use std::fmt;
+use std::sync::{Arc, PoisonError, RwLock};
+
+use super::bucket::RedisBucket;
+use super::error::Error;
+use super::fallback::{Fallback, OnOutage};
+use super::level::Terms;
+use super::store::RedisStore;
+use crate::quota::Quota;
+use crate::verdict::Granted;
+
+/// A token bucket for each key, kept in Redis and shared by every process that uses it.
+///
+/// Clones share the connection, the quota and the fallback.
+///
+/// ```no_run
+/// use tokenwell::{Quota, redis::RedisLimiter};
+///
+/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+/// let limiter = RedisLimiter::connect("redis://127.0.0.1", Quota::per_hour(10)?).await?;
+/// assert_eq!(limiter.try_acquire("alice", 7).await?.remaining(), 3);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct RedisLimiter {
+    pub(super) limit: Arc<Limit>,
+    pub(super) fallback: Arc<Fallback>,
+    pub(super) max_waiters: u32,
+}
+
+pub(super) struct Limit {
+    pub(super) store: RedisStore,
+    pub(super) key_start: String,
+    quota: RwLock<(Quota, Option<Terms>)>,
+}
+
+impl RedisLimiter {
+    /// A limiter on a connection of its own to `url`, as for [`RedisStore::builder`], with default
+    /// settings. It succeeds while the server is down, and goes on trying.
+    ///
+    /// The limiter is named after `quota`, so it shares its buckets with all that connect with an
+    /// equal quota, and with no others. Name it yourself, with [`RedisStore::limiter`], if two
+    /// limits have equal quotas or if balances should outlast a change of quota between restarts.
+    ///
+    /// # Errors
+    /// As for [`StoreBuilder::connect`](super::StoreBuilder::connect).
+    pub async fn connect(url: &str, quota: Quota) -> Result<Self, Error> {
+        // No name that a user gives has an `@`.
+        let name = match Terms::of(quota) {
+            Some(terms) => format!("{}@{}", terms.capacity, terms.rate()),
+            None => "@unlimited".into(),
+        };
+        Ok(Self::new(RedisStore::builder(url).connect().await?, &name, quota))
+    }
+
+    pub(super) fn new(store: RedisStore, name: &str, quota: Quota) -> Self {
+        let quota = RwLock::new((quota, Terms::of(quota)));
+        let limit = Arc::new(Limit { key_start: store.key_start(name), store, quota });
+        Self { limit, fallback: Arc::default(), max_waiters: 1_000_000 }
+    }
+
+    /// This limiter with another answer to an outage than [`OnOutage::Fail`]. [`OnOutage`] has an
+    /// example.
+    #[must_use]
+    pub fn on_outage(self, policy: OnOutage) -> Self {
+        Self { fallback: Arc::new(self.fallback.with_policy(policy)), ..self }
+    }
+
+    /// This limiter with a function that is shown each error that no caller sees: an outage that
+    /// [`OnOutage`] answered, or the failure of a [settlement](RedisBucket::settle). It runs within
+    /// the call, so keep it short.
+    ///
+    /// ```no_run
+    /// # fn run(limiter: tokenwell::redis::RedisLimiter) {
+    /// let limiter = limiter.on_hidden_error(|error| eprintln!("rate limiter: {error}"));
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn on_hidden_error(self, hook: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+        Self { fallback: Arc::new(self.fallback.with_hook(Arc::new(hook))), ..self }
+    }
+
+    /// This limiter with room for `max_waiters` in each lane of each key, in place of 1,000,000.
+    /// More are refused with [`Reason::TooManyWaiters`](crate::Reason::TooManyWaiters).
+    ///
+    /// ```no_run
+    /// # fn run(limiter: tokenwell::redis::RedisLimiter) {
+    /// let limiter = limiter.with_max_waiters(100);
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn with_max_waiters(self, max_waiters: u32) -> Self {
+        Self { max_waiters, ..self }
+    }
+
+    /// Takes `n` tokens from the bucket of `key`, as [`RedisBucket::try_acquire`] does.
+    ///
+    /// # Errors
+    /// [`Error::Denied`] is a refusal, and any other error is no verdict.
+    pub async fn try_acquire(&self, key: &str, n: u64) -> Result<Granted, Error> {
+        self.bucket(key).try_acquire(n).await
+    }
+
+    /// The bucket of `key`, which is any text of up to [`MAX_KEY_BYTES`](super::MAX_KEY_BYTES).
+    /// [`RedisBucket`] has examples.
+    pub fn bucket<'a>(&'a self, key: &'a str) -> RedisBucket<'a> {
+        RedisBucket { limiter: self, key, quota: None }
+    }
+
+    /// The same bucket under its own quota, such as that of a customer's plan. A stored balance is
+    /// converted as by [`set_quota`](Self::set_quota).
+    ///
+    /// ```no_run
+    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), Box<dyn std::error::Error>> {
+    /// let plan = "1000/min".parse()?;
+    /// assert_eq!(limiter.bucket_with("alice", plan).try_acquire(1).await?.capacity(), 1000);
+    /// # Ok(()) }
+    /// ```
+    pub fn bucket_with<'a>(&'a self, key: &'a str, quota: Quota) -> RedisBucket<'a> {
+        RedisBucket { limiter: self, key, quota: Some(quota) }
+    }
+
+    /// Changes the quota of this limiter and its clones.
+    ///
+    /// Each bucket is converted by its next call: it refills at its old rate until then, and keeps
+    /// its balance, clamped to the new capacity.
+    ///
+    /// ```no_run
+    /// # fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::QuotaError> {
+    /// limiter.set_quota("50/s".parse()?);
+    /// assert_eq!(limiter.quota().capacity(), 50);
+    /// # Ok(()) }
+    /// ```
+    pub fn set_quota(&self, quota: Quota) {
+        let new = (quota, Terms::of(quota));
+        let mut current = self.limit.quota.write().unwrap_or_else(PoisonError::into_inner);
+        let (old, _) = std::mem::replace(&mut *current, new);
+        drop(current);
+        if old != quota {
+            self.store().0.lines.wake_all(&self.limit.key_start);
+        }
+    }
+
+    /// The quota in force. [`set_quota`](Self::set_quota) has an example.
+    pub fn quota(&self) -> Quota {
+        self.limit.quota.read().unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    pub(super) fn terms(&self) -> Option<Terms> {
+        self.limit.quota.read().unwrap_or_else(PoisonError::into_inner).1
+    }
+
+    /// The store that this limiter is in. [`RedisStore::flush`] has an example.
+    pub fn store(&self) -> &RedisStore {
+        &self.limit.store
+    }
+}
+
+impl fmt::Debug for RedisLimiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedisLimiter")
+            .field("keys", &format_args!("{}KEY}}", self.limit.key_start))
+            .field("quota", &self.quota())
+            .field("store", self.store())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,95 @@
+//! Recent refusals, so that a flood on an empty bucket does not reach the server.
+
+use std::sync::{Arc, Mutex};
+
+use super::level::{Level, Terms};
+use super::lock;
+use crate::clock::Clock;
+
+/// How long a reply is trusted, and so how late another process's refund can be seen.
+const TRUST_NANOS: u64 = 50_000_000;
+
+/// A key has one possible slot, and takes it from any other key. Losing one costs a round trip.
+const SLOTS: usize = 4096;
+
+pub(super) struct Refusals {
+    slots: Box<[Mutex<Slot>]>,
+    hasher: ahash::RandomState,
+    clock: Arc<dyn Clock>,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// Counts the calls that may have raised a balance. A reply from before one is not kept.
+    epoch: u64,
+    refusal: Option<Box<Refusal>>,
+}
+
+/// The server saw `level` at some moment between `sent` and `received`.
+struct Refusal {
+    key: String,
+    level: Level,
+    sent: u64,
+    received: u64,
+}
+
+/// A request that has to go to the server.
+pub(super) struct Miss {
+    slot: usize,
+    epoch: u64,
+    sent: u64,
+    /// The slot holds an older refusal of this key.
+    outdated: bool,
+}
+
+impl Refusals {
+    pub(super) fn new(clock: Arc<dyn Clock>) -> Self {
+        let slots = (0..SLOTS).map(|_| Mutex::default()).collect();
+        Self { slots, hasher: ahash::RandomState::new(), clock }
+    }
+
+    fn slot(&self, key: &str) -> usize {
+        self.hasher.hash_one(key) as usize % SLOTS
+    }
+
+    /// The bucket now, if a recent reply proves that it cannot hold `n` tokens yet.
+    pub(super) fn look(&self, key: &str, terms: Terms, n: u64) -> Result<Level, Miss> {
+        let index = self.slot(key);
+        let slot = lock(&self.slots[index]);
+        let now = self.clock.now_nanos();
+        let refusal = slot.refusal.as_ref().filter(|refusal| refusal.key == key);
+        if let Some(Refusal { level, sent, received, .. }) = refusal.map(Box::as_ref) {
+            // Decide on the most refill that there can have been, and report the least.
+            let oldest = now.wrapping_sub(*sent);
+            if n > 0
+                && oldest < TRUST_NANOS
+                && level.terms == terms
+                && !level.after(oldest.div_ceil(1000)).holds(n)
+            {
+                return Ok(level.after(now.saturating_sub(*received) / 1000));
+            }
+        }
+        Err(Miss { slot: index, epoch: slot.epoch, sent: now, outdated: refusal.is_some() })
+    }
+
+    /// Records how the server answered a miss: with a refusal at this level, or with a grant.
+    pub(super) fn record(&self, miss: Miss, key: &str, refused_at: Option<Level>) {
+        if refused_at.is_none() && !miss.outdated {
+            return;
+        }
+        let (sent, received) = (miss.sent, self.clock.now_nanos());
+        let refusal =
+            refused_at.map(|level| Box::new(Refusal { key: key.into(), level, sent, received }));
+        let mut slot = lock(&self.slots[miss.slot]);
+        if slot.epoch == miss.epoch {
+            slot.refusal = refusal;
+        }
+    }
+
+    /// Drops what is known of `key`, and the replies about it that are still on their way.
+    pub(super) fn forget(&self, key: &str) {
+        let mut slot = lock(&self.slots[self.slot(key)]);
+        slot.epoch += 1;
+        slot.refusal.take_if(|refusal| refusal.key == key);
+    }
+}

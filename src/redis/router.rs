@@ -1,0 +1,200 @@
+//! Which server a call goes to, and following a cluster's redirections.
+//!
+//! redis-rs has a cluster client, but it either resends after a lost reply, which could charge
+//! twice, or follows no redirection at all.
+
+use std::collections::HashMap;
+use std::sync::{Arc, PoisonError, RwLock, Weak};
+use std::time::Duration;
+
+use redis::Value;
+use redis::cluster_routing::Slot;
+use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::dial::Target;
+use super::error::{Error, Outage};
+use super::exchange::{Fault, Reply};
+use super::node::{Call, Node, Ticket};
+use super::script::{Answer, Step};
+use crate::clock::Clock;
+
+/// How long to wait before asking again while servers disagree about a slot.
+const SETTLE: Duration = Duration::from_millis(5);
+
+pub(super) struct Settings {
+    pub(super) timeout: Duration,
+    pub(super) max_queued: usize,
+    /// For work that starts outside any runtime.
+    pub(super) runtime: Handle,
+    pub(super) script_clock: Option<Arc<dyn Clock>>,
+}
+
+impl Settings {
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        Handle::try_current().as_ref().unwrap_or(&self.runtime).spawn(task);
+    }
+
+    /// The time that replaces the server's, in microseconds.
+    pub(super) fn now(&self) -> Option<u64> {
+        self.script_clock.as_ref().map(|clock| clock.now_nanos() / 1000)
+    }
+}
+
+pub(super) struct Router {
+    pub(super) settings: Arc<Settings>,
+    /// The servers that the user named. Never empty.
+    pub(super) seeds: Vec<Arc<Node>>,
+    map: RwLock<Map>,
+    this: Weak<Self>,
+}
+
+#[derive(Default)]
+struct Map {
+    nodes: Vec<Arc<Node>>,
+    /// Empty unless the servers are a cluster.
+    owners: HashMap<Slot, Arc<Node>, ahash::RandomState>,
+}
+
+/// A call that has its place at a server.
+pub(super) struct Admitted {
+    call: Call,
+    node: Arc<Node>,
+    ticket: Ticket,
+    deadline: Instant,
+}
+
+impl Router {
+    pub(super) fn new(seeds: Vec<Target>, settings: Settings) -> Arc<Self> {
+        let settings = Arc::new(settings);
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            let node = |target| Node::new(target, settings.clone(), this.clone());
+            let seeds: Vec<_> = seeds.into_iter().map(node).collect();
+            let map = RwLock::new(Map { nodes: seeds.clone(), ..Map::default() });
+            Self { settings, seeds, map, this: this.clone() }
+        })
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
+        !self.map.read().unwrap_or_else(PoisonError::into_inner).owners.is_empty()
+    }
+
+    /// The owner of `key`. If that is down or unknown, any server that can say who has it now.
+    fn route(&self, key: &str) -> Arc<Node> {
+        let map = self.map.read().unwrap_or_else(PoisonError::into_inner);
+        if let [only] = &*map.nodes {
+            return only.clone();
+        }
+        let owner = map.owners.get(&Slot::for_key(key));
+        let usable = owner.into_iter().chain(&map.nodes).find(|node| node.outage().is_none());
+        usable.or(owner).unwrap_or(&self.seeds[0]).clone()
+    }
+
+    fn node(&self, known: &mut Vec<Arc<Node>>, target: Target) -> Arc<Node> {
+        known.iter().find(|node| node.target.is_same_server(&target)).cloned().unwrap_or_else(
+            || {
+                let node = Node::new(target, self.settings.clone(), self.this.clone());
+                known.push(node.clone());
+                node
+            },
+        )
+    }
+
+    /// Takes in the reply that `source` gave to `CLUSTER SLOTS`, and forgets servers that have left.
+    pub(super) fn learn(&self, source: &Target, slots: &Value) {
+        let Some(ranges @ [_, ..]) = slots.as_sequence() else { return };
+        let map = &mut *self.map.write().unwrap_or_else(PoisonError::into_inner);
+        let mut members = self.seeds.clone();
+        for range in ranges.iter().filter_map(Value::as_sequence) {
+            let [Value::Int(first), Value::Int(last), servers @ ..] = range else { continue };
+            for (rank, server) in servers.iter().filter_map(Value::as_sequence).enumerate() {
+                let [host, Value::Int(port), ..] = server else { continue };
+                let host: String = redis::from_redis_value_ref(host).unwrap_or_default();
+                let node = self.node(&mut map.nodes, source.at(&host, *port as u16));
+                if rank == 0 {
+                    let slots = (*first as u16..=*last as u16).filter_map(Slot::new);
+                    map.owners.extend(slots.map(|slot| (slot, node.clone())));
+                }
+                members.push(node);
+            }
+        }
+        map.nodes.retain(|node| members.iter().any(|member| Arc::ptr_eq(member, node)));
+    }
+
+    /// The server that a redirection names, noted as the owner of `moved`.
+    fn follow(&self, target: Target, moved: Option<&str>) -> Arc<Node> {
+        let map = &mut *self.map.write().unwrap_or_else(PoisonError::into_inner);
+        let node = self.node(&mut map.nodes, target);
+        map.owners.extend(moved.map(|key| (Slot::for_key(key), node.clone())));
+        node
+    }
+
+    /// Gives a call its place behind all earlier ones. Without `direct` it is sent whether or not
+    /// [`finish`](Self::finish) has begun, so long as the result is kept.
+    pub(super) fn admit(&self, steps: Arc<[Step]>, direct: bool) -> Result<Admitted, Error> {
+        let node = self.route(&steps[0].key);
+        let call = Call { steps, alone: false, asking: false };
+        let ticket = node.admit(&call, direct)?;
+        Ok(Admitted { call, node, ticket, deadline: Instant::now() + self.settings.timeout })
+    }
+
+    pub(super) async fn finish(&self, admitted: Admitted) -> Result<Vec<Answer>, Error> {
+        let Admitted { call, node, ticket, deadline } = admitted;
+        let reply = match ticket {
+            Ticket::Direct(link) => Box::pin(node.send_directly(link, &call)).await,
+            Ticket::Queued(receiver) => received(&node, timeout_at(deadline, receiver).await.ok()),
+        };
+        match reply {
+            Ok(answers) => Ok(answers),
+            Err(Fault::Final(error)) => Err(error),
+            Err(fault) => {
+                let left = deadline.saturating_duration_since(Instant::now());
+                let resent = Box::pin(timeout(left, self.resend(call, node.clone(), fault))).await;
+                resent.unwrap_or_else(|_| Err(Error::Outage(node.silence())))
+            }
+        }
+    }
+
+    /// Sends a call again for as long as servers say that they did not run it.
+    async fn resend(
+        &self,
+        mut call: Call,
+        mut node: Arc<Node>,
+        mut fault: Fault,
+    ) -> Result<Vec<Answer>, Error> {
+        let mut tries = 0;
+        loop {
+            let key = &call.steps[0].key;
+            call.asking = matches!(fault, Fault::Ask(_));
+            (node, call.alone) = match fault {
+                Fault::Final(error) => return Err(error),
+                Fault::BadCompany(outage) if call.alone => return Err(Error::Outage(outage)),
+                Fault::BadCompany(_) => (node, true),
+                Fault::Scattered => (self.route(key), true),
+                Fault::Moved(target) => (self.follow(*target, Some(key)), call.alone),
+                Fault::Ask(target) => (self.follow(*target, None), true),
+            };
+            tries += 1;
+            if tries > 3 {
+                sleep(SETTLE).await;
+            }
+            let reply = match node.admit(&call, false)? {
+                Ticket::Direct(link) => node.send_directly(link, &call).await,
+                Ticket::Queued(receiver) => received(&node, Some(receiver.await)),
+            };
+            match reply {
+                Ok(answers) => return Ok(answers),
+                Err(next) => fault = next,
+            }
+        }
+    }
+}
+
+/// The reply to a queued call, which is `None` past the deadline.
+fn received<E>(node: &Node, reply: Option<Result<Reply, E>>) -> Reply {
+    match reply {
+        Some(Ok(reply)) => reply,
+        Some(Err(_)) => Err(Outage::new(&node.target, "the runtime shut down").into()),
+        None => Err(node.silence().into()),
+    }
+}

@@ -1,0 +1,271 @@
+//! [`RedisStore`]: the connection that limiters share, and its settings.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+
+use super::dial::Target;
+use super::error::Error;
+use super::limiter::RedisLimiter;
+use super::line::Lines;
+use super::refusals::Refusals;
+use super::router::{Admitted, Router, Settings};
+use super::script::{Answer, Step};
+use crate::clock::{Clock, DefaultClock};
+use crate::quota::Quota;
+
+const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
+const MAX_NAME_BYTES: usize = 128;
+
+/// A connection to Redis that any number of named limiters share. Clones share it too.
+///
+/// ```no_run
+/// use tokenwell::redis::RedisStore;
+///
+/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+/// let store = RedisStore::builder("redis://127.0.0.1").prefix("shop").connect().await?;
+/// let login = store.limiter("login", "5/min".parse()?)?;
+/// let anonymous = store.limiter("anonymous", "100/min".parse()?)?;
+///
+/// login.try_acquire("192.0.2.1", 5).await?;
+/// assert_eq!(anonymous.try_acquire("192.0.2.1", 1).await?.remaining(), 99);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct RedisStore(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub(super) router: Arc<Router>,
+    pub(super) refusals: Refusals,
+    pub(super) lines: Lines,
+    /// Has a receiver for each settlement on its way.
+    pub(super) settling: watch::Sender<()>,
+    prefix: String,
+}
+
+/// The settings of a [`RedisStore`].
+///
+/// ```no_run
+/// # use {std::time::Duration, tokenwell::redis::RedisStore};
+/// # async fn run() -> Result<(), tokenwell::redis::Error> {
+/// let store = RedisStore::builder("redis://limiter:secret@127.0.0.1:6379/2")
+///     .prefix("shop")
+///     .timeout(Duration::from_millis(100))
+///     .max_queued(10_000)
+///     .connect()
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use = "nothing happens until it connects"]
+pub struct StoreBuilder {
+    urls: Vec<String>,
+    sentinels: Option<Vec<String>>,
+    prefix: String,
+    timeout: Duration,
+    max_queued: usize,
+    script_clock: Option<Arc<dyn Clock>>,
+}
+
+impl RedisStore {
+    /// A store on the server at `url`, which may be any node of a cluster.
+    ///
+    /// | | URL |
+    /// |---|---|
+    /// | TCP | `redis://[[user]:password@]host[:port][/database]` |
+    /// | TLS, with the feature `redis-tls` | `rediss://`, and the same |
+    /// | Unix socket | `unix:///path[?db=database][&user=user][&pass=password]` |
+    pub fn builder(url: &str) -> StoreBuilder {
+        Self::cluster([url])
+    }
+
+    /// A store on a cluster, found through whichever of these nodes is up.
+    ///
+    /// ```no_run
+    /// # async fn run() -> Result<(), tokenwell::redis::Error> {
+    /// let nodes = ["redis://127.0.0.1:7000", "redis://127.0.0.1:7001"];
+    /// let store = tokenwell::redis::RedisStore::cluster(nodes).connect().await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn cluster(urls: impl IntoIterator<Item: Into<String>>) -> StoreBuilder {
+        StoreBuilder {
+            urls: urls.into_iter().map(Into::into).collect(),
+            sentinels: None,
+            prefix: "tokenwell".into(),
+            timeout: Duration::from_millis(500),
+            max_queued: 100_000,
+            script_clock: None,
+        }
+    }
+
+    /// A store on the primary that these sentinels watch. `primary` is a URL with the primary's
+    /// credentials and database, whose host is the name that the sentinels know it by.
+    ///
+    /// ```no_run
+    /// # use tokenwell::redis::RedisStore;
+    /// # async fn run() -> Result<(), tokenwell::redis::Error> {
+    /// let sentinels = ["redis://127.0.0.1:26379", "redis://127.0.0.1:26380"];
+    /// let store = RedisStore::sentinel(sentinels, "redis://:secret@mymaster/2").connect().await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn sentinel(urls: impl IntoIterator<Item: Into<String>>, primary: &str) -> StoreBuilder {
+        let sentinels = Some(urls.into_iter().map(Into::into).collect());
+        StoreBuilder { sentinels, ..Self::builder(primary) }
+    }
+
+    /// The limit called `name`. Limiters with the same prefix and name share their buckets, in any
+    /// process and under any quota, and no others do. [`RedisStore`] has an example.
+    ///
+    /// # Errors
+    /// Unless the name is 1 to 128 ASCII letters, digits, `-`, `_` and `.`.
+    pub fn limiter(&self, name: &str, quota: Quota) -> Result<RedisLimiter, Error> {
+        check_name("limiter name", name, "-_.")?;
+        Ok(RedisLimiter::new(self.clone(), name, quota))
+    }
+
+    /// Waits until no [settlement](super::RedisBucket::settle) is on its way. Call it before the
+    /// program exits.
+    ///
+    /// ```no_run
+    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) {
+    /// limiter.bucket("alice").settle(1000, 250);
+    /// limiter.store().flush().await;
+    /// # }
+    /// ```
+    pub async fn flush(&self) {
+        self.0.settling.closed().await;
+    }
+
+    /// What the keys of the limiter `name` start with.
+    ///
+    /// A cluster hashes the text from the first `{` to the next `}`, so all limits of one key are
+    /// in one slot. The colon keeps that text from being empty, which would hash the whole key.
+    pub(super) fn key_start(&self, name: &str) -> String {
+        format!("{}:{name}:{{:", self.0.prefix)
+    }
+}
+
+impl Shared {
+    /// Admits a call that may change a balance in any way. `direct` is as for [`Router::admit`].
+    pub(super) fn admit(&self, steps: &Arc<[Step]>, direct: bool) -> Result<Admitted, Error> {
+        let admitted = self.router.admit(steps.clone(), direct);
+        steps.iter().for_each(|step| self.refusals.forget(&step.key));
+        admitted
+    }
+
+    pub(super) async fn run(&self, steps: Arc<[Step]>) -> Result<Vec<Answer>, Error> {
+        self.finish(&steps, self.admit(&steps, true)?).await
+    }
+
+    pub(super) async fn finish(
+        &self,
+        steps: &[Step],
+        call: Admitted,
+    ) -> Result<Vec<Answer>, Error> {
+        let answers = self.router.finish(call).await;
+        steps.iter().for_each(|step| self.refusals.forget(&step.key));
+        answers
+    }
+}
+
+impl StoreBuilder {
+    /// What every key starts with, in place of `tokenwell`: 1 to 128 ASCII letters, digits, `-`,
+    /// `_`, `.`, `/` and `:`.
+    pub fn prefix(self, prefix: &str) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// The deadline of each call, in place of 500 ms: more than zero, and at most an hour. It covers
+    /// queueing, connecting and redirections.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// How many calls may wait to be sent to one server, in place of 100,000; at least 1. More fail
+    /// at once, with [`Error::Overloaded`].
+    pub fn max_queued(self, max_queued: usize) -> Self {
+        Self { max_queued, ..self }
+    }
+
+    /// For this crate's tests: gives the script this clock, as nanoseconds since 1970, in place of
+    /// the server's.
+    #[doc(hidden)]
+    pub fn script_clock(self, clock: impl Clock + 'static) -> Self {
+        Self { script_clock: Some(Arc::new(clock)), ..self }
+    }
+
+    /// Connects, waiting no longer than the timeout. It succeeds while the server is down, and the
+    /// store goes on trying.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if a URL or a setting is bad, if the server turns down the credentials or
+    /// the database number, or if there is no tokio runtime.
+    pub async fn connect(self) -> Result<RedisStore, Error> {
+        let Self { urls, sentinels, prefix, timeout, max_queued, script_clock } = self;
+        check_name("prefix", &prefix, "-_./:")?;
+        if timeout.is_zero() || timeout > MAX_TIMEOUT {
+            let reason =
+                format!("the timeout is {timeout:?}; it must be above zero and at most 1 h");
+            return Err(Error::Invalid(reason));
+        } else if max_queued == 0 {
+            return Err(Error::Invalid("max_queued is 0; it must be at least 1".into()));
+        } else if urls.is_empty() || sentinels.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Error::Invalid("the list of Redis URLs is empty".into()));
+        }
+        let sentinels = sentinels.unwrap_or_default();
+        let seeds =
+            urls.iter().map(|url| Target::parse(url, &sentinels)).collect::<Result<_, _>>()?;
+        let runtime = Handle::try_current().map_err(|error| Error::Invalid(error.to_string()))?;
+        let clock = script_clock.clone().unwrap_or_else(|| Arc::new(DefaultClock::new()));
+        let router = Router::new(seeds, Settings { timeout, max_queued, runtime, script_clock });
+
+        join_all(router.seeds.iter().map(|seed| seed.start())).await;
+        if let Some(outage) = router.seeds.iter().find_map(|s| s.outage().filter(|o| o.rejected)) {
+            return Err(Error::Invalid(format!("Redis turned down the connection at {outage}")));
+        }
+        let (refusals, settling) = (Refusals::new(clock), watch::Sender::new(()));
+        Ok(RedisStore(Arc::new(Shared {
+            router,
+            refusals,
+            lines: Lines::default(),
+            settling,
+            prefix,
+        })))
+    }
+}
+
+fn check_name(what: &str, name: &str, marks: &str) -> Result<(), Error> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || marks.contains(c);
+    if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(allowed) {
+        return Ok(());
+    }
+    let shown: String = name.chars().take(MAX_NAME_BYTES).collect();
+    Err(Error::Invalid(format!(
+        "the {what} {shown:?} must be 1 to {MAX_NAME_BYTES} ASCII letters, digits and any of {marks}"
+    )))
+}
+
+impl fmt::Debug for RedisStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let servers: Vec<_> = self.0.router.seeds.iter().map(|s| s.target.to_string()).collect();
+        f.debug_struct("RedisStore")
+            .field("servers", &servers)
+            .field("prefix", &self.0.prefix)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Leaves out the URLs, which may hold passwords.
+impl fmt::Debug for StoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreBuilder")
+            .field("prefix", &self.prefix)
+            .field("timeout", &self.timeout)
+            .field("max_queued", &self.max_queued)
+            .finish_non_exhaustive()
+    }
+}
