@@ -5,6 +5,8 @@ use std::hash::BuildHasher;
 use super::key::Key;
 use super::limiter::{Answer, Limiter};
 use super::refusal::Refusal;
+#[cfg(feature = "redis")]
+use crate::redis;
 use crate::{Clock, KeyedLimiter, Quota, TokenBucket, Wait};
 
 /// A key's bucket, under `$quota` if there is one. Both keyed limiters lend theirs by these names.
@@ -12,7 +14,7 @@ macro_rules! bucket {
     ($limiter:expr, $key:expr, $quota:expr) => {
         match $quota {
             None => $limiter.bucket($key),
-            Some(&quota) => $limiter.bucket_with($key, quota),
+            Some(quota) => $limiter.bucket_with($key, *quota),
         }
     };
 }
@@ -62,5 +64,39 @@ impl<C: Clock + 'static, S: BuildHasher + Send + Sync + 'static> Limiter
 
     fn set_quota(&self, quota: Quota) {
         self.set_quota(quota);
+    }
+}
+
+#[cfg(feature = "redis")]
+impl Limiter for redis::RedisLimiter {
+    fn decide(&self, key: &Key, n: u64, quota: Option<&Quota>) -> Answer<'static> {
+        let (limiter, key, quota) = (self.clone(), key.to_string(), quota.copied());
+        Answer::later(async move { Ok(bucket!(limiter, &key, &quota).try_acquire(n).await?) })
+    }
+
+    fn wait<'a>(
+        &'a self,
+        key: &'a Key,
+        n: u64,
+        quota: Option<&'a Quota>,
+        wait: Wait,
+    ) -> Answer<'a> {
+        let key = key.to_string();
+        Answer::later(async move { Ok(bucket!(self, &key, quota).acquire_with(n, wait).await?) })
+    }
+
+    fn set_quota(&self, quota: Quota) {
+        self.set_quota(quota);
+    }
+}
+
+/// Any error but a refusal means that Redis gave no verdict.
+#[cfg(feature = "redis")]
+impl From<redis::Error> for Refusal {
+    fn from(error: redis::Error) -> Self {
+        match error {
+            redis::Error::Denied(denied) => Self::Denied(denied),
+            error => Self::Outage(error.into()),
+        }
     }
 }

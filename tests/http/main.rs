@@ -9,6 +9,8 @@ mod fuzz;
 mod grpc;
 mod keys;
 mod operators;
+#[cfg(feature = "redis")]
+mod redis;
 mod responses;
 mod servers;
 mod service;

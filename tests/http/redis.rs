@@ -1,0 +1,116 @@
+//! The layers over a real Redis server.
+
+#[path = "../redis/server.rs"]
+mod server;
+
+use std::num::NonZeroU32;
+
+use axum::{Router, routing::get};
+use http::Request;
+use server::{PATIENCE, Server};
+use tokenwell::http::{Key, Limiter, RateLimitLayer, Refusal, Rule, WaitLayer};
+use tokenwell::redis::{OnOutage, RedisLimiter, RedisStore};
+use tokenwell::{KeyedLimiter, ManualClock, Reason, Wait};
+use tower::{Layer, ServiceExt, service_fn};
+
+use crate::common::{quota, secs};
+use crate::grpc::{check, serve_grpc};
+use crate::support::*;
+
+/// A limiter on a connection of its own, which a slow machine cannot time out.
+async fn connect(server: &Server, text: &str) -> RedisLimiter {
+    let store = RedisStore::builder(&server.url()).timeout(PATIENCE).connect().await.unwrap();
+    store.limiter("test", quota(text)).unwrap()
+}
+
+async fn gateway(limit: RateLimitLayer) -> String {
+    serve(Router::new().route("/", get(async || "served")).layer(limit)).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_servers_share_one_limit() {
+    let server = Server::start();
+    let one = gateway(RateLimitLayer::new(connect(&server, "1/h burst 5").await)).await;
+    let other = gateway(RateLimitLayer::new(connect(&server, "1/h burst 5").await)).await;
+    assert_eq!(passed(20, &[&one, &other]).await, 5);
+    let keys: Vec<String> = server.query(&["KEYS", "*"]);
+    assert!(matches!(&keys[..], [key] if key.contains("default:ip:127.0.0.1")), "{keys:?}");
+}
+
+#[tokio::test]
+async fn redis_answers_as_the_limiter_in_process_does() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    // Keys expire by the server's own clock, so the script's must be in its future.
+    clock.advance(secs(5e9));
+    let store = RedisStore::builder(&server.url()).timeout(PATIENCE).script_clock(clock.clone());
+    let shared = store.connect().await.unwrap().limiter("test", quota("4/h")).unwrap();
+    let local = KeyedLimiter::with_clock(quota("4/h"), clock);
+    let mut transcripts = vec![];
+    for layer in [RateLimitLayer::new(shared), RateLimitLayer::new(local)] {
+        let layer = layer.rule(|request, _| match &request.uri.path()[1..] {
+            "login" => Rule::new().quota("login", quota("1/h")),
+            "longest" => Rule::new().key("}".repeat(Key::MAX_TEXT)),
+            "posing" => Rule::new().key("192.0.2.1"),
+            cost => Rule::new().cost(cost.parse().unwrap()),
+        });
+        let mut replies = vec![];
+        for path in ["/3", "/2", "/5", "/login", "/login", "/longest", "/posing", "/1", "/9"] {
+            if path == "/9" {
+                layer.limiter().set_quota(quota("8/h"));
+            }
+            let request = anyone().uri(path).body(()).unwrap();
+            replies.push(layer.layer(service_fn(who)).reply(request).await);
+        }
+        let statuses: Vec<_> = replies.iter().map(|reply| reply.status).collect();
+        assert_eq!(statuses, [200, 429, 429, 200, 429, 200, 200, 200, 429]);
+        transcripts.push(format!("{replies:#?}"));
+    }
+    assert_eq!(transcripts[0], transcripts[1]);
+}
+
+#[tokio::test]
+async fn an_outage_is_a_503_unless_the_limiter_was_told_otherwise() {
+    let mut server = Server::start();
+    let limiter = RedisLimiter::connect(&server.url(), quota("6/h")).await.unwrap();
+    let strict = gateway(RateLimitLayer::new(limiter.clone())).await;
+    let open = gateway(RateLimitLayer::new(limiter.clone().on_outage(OnOutage::Allow))).await;
+    let third = OnOutage::Share(NonZeroU32::new(3).unwrap());
+    let shared = gateway(RateLimitLayer::new(limiter.clone().on_outage(third))).await;
+    let grpc = serve_grpc(RateLimitLayer::new(limiter).rule(|_, _| Rule::new().key("all"))).await;
+    server.kill();
+
+    let reply = fetch(&strict).await;
+    assert_eq!(reply.status, 503);
+    assert_eq!(reply.problem()["detail"], "the rate limiter is unavailable");
+    assert_eq!(check(&grpc).await.unwrap_err().code(), tonic::Code::Unavailable);
+    assert_eq!(passed(10, &[&open]).await, 10);
+    assert_eq!(passed(10, &[&shared]).await, 2);
+
+    server.restart();
+    let recovered = async {
+        while fetch(&strict).await.status == 503 {
+            tokio::time::sleep(secs(0.02)).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, recovered).await.unwrap();
+}
+
+#[tokio::test]
+async fn clients_wait_on_one_limit() {
+    let server = Server::start();
+    let limiters = [connect(&server, "20/s burst 1").await, connect(&server, "20/s burst 1").await];
+    let clients = limiters.map(|limiter| WaitLayer::new(limiter).layer(service_fn(who)));
+    let start = std::time::Instant::now();
+    for client in clients.iter().cycle().take(6) {
+        client.clone().oneshot(Request::new(())).await.unwrap();
+    }
+    // A slow machine only makes this more true.
+    assert!(start.elapsed() >= secs(0.24));
+
+    let (limiter, hourly) = (connect(&server, "unlimited").await, quota("1/h"));
+    let key = Key::text("hourly").unwrap();
+    let wait = || limiter.wait(&key, 1, Some(&hourly), Wait::up_to(PATIENCE));
+    wait().await.unwrap();
+    let refusal = wait().await.unwrap_err();
+    assert!(matches!(refusal, Refusal::Denied(denied) if denied.reason() == Reason::WaitTooLong));
+}
