@@ -82,4 +82,6 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/recipes.md")]
     struct Recipes;
+    #[doc = include_str!("../docs/http.md")]
+    struct Http;
 }
