@@ -41,6 +41,16 @@ local function clamp(tokens, fraction, capacity, gain, period)
   return tokens, fraction
 end
 
+-- The integer in a field, or nil. Buckets have many values in common, and parsing is slow.
+local parsed = {}
+local function parse(text)
+  local number = tonumber(text)
+  if number and number % 1 == 0 and number > -1e18 and number < 1e18 then
+    parsed[text] = number
+    return number
+  end
+end
+
 local now = tonumber(ARGV[2])
 if not now then
   local time = redis.call('TIME')
@@ -52,7 +62,7 @@ local program, cursor = ARGV[1], 1
 local capacity, gain, period, capacity_text, rate_text
 -- Whether one of a request's several limits has refused or failed.
 local blocked, was_gate = false, false
-local reply, answers, answered, fields = { '' }, {}, 0, {}
+local reply, answers, answered, fields = { '' }, { 0, 0, 0, 0 }, 0, { 0, 0, 0, 0, 0, 0 }
 
 for visit = 1, #KEYS do
   local key = KEYS[visit]
@@ -75,11 +85,10 @@ for visit = 1, #KEYS do
       old_gain, old_period = tonumber(old_gain) or EXACT, tonumber(old_period) or EXACT
       old_capacity = tonumber(string.match(hash[2] or '', '^[1-9]%d*$')) or EXACT
     end
-    local refilled_at = tonumber(hash[6])
-    old_tokens, old_fraction, expires = tonumber(hash[4]), tonumber(hash[5]), tonumber(hash[7])
-    old_paused = not hash[8] and 0 or tonumber(hash[8])
+    local refilled_at = parsed[hash[6]] or parse(hash[6])
+    old_tokens, old_fraction = parsed[hash[4]] or parse(hash[4]), parsed[hash[5]] or parse(hash[5])
+    expires, old_paused = parsed[hash[7]] or parse(hash[7]), not hash[8] and 0 or parse(hash[8])
     if old_tokens and old_fraction and refilled_at and expires and old_paused
-      and old_tokens % 1 + old_fraction % 1 + refilled_at % 1 + expires % 1 + old_paused % 1 == 0
       and old_capacity < EXACT and old_gain < EXACT and old_period < EXACT and old_paused < EXACT
       and old_fraction >= 0 and old_fraction < old_period
     then
@@ -90,7 +99,8 @@ for visit = 1, #KEYS do
       if elapsed < 0 then elapsed = 0 end
       if old_paused > elapsed then paused = old_paused - elapsed end
       tokens, fraction = divide(elapsed, old_gain, old_fraction, old_period)
-      tokens, fraction = clamp(old_tokens + tokens, fraction, old_capacity, old_gain, old_period)
+      tokens = old_tokens + tokens
+      if tokens >= old_capacity then tokens, fraction = old_capacity, 0 end
       if not same_quota then
         fraction = divide(fraction, period, 0, old_period)
         tokens, fraction = clamp(tokens, fraction, capacity, gain, period)

@@ -70,13 +70,14 @@ impl Target {
         timeout: Duration,
         on_close: impl Fn() + Send + Sync + 'static,
     ) -> Result<MultiplexedConnection, Outage> {
+        let on_close = OnClose(on_close);
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(timeout.max(HANDSHAKE)))
             .set_response_timeout(None)
             .set_pipeline_buffer_size(4 * MAX_STEPS)
             .set_push_sender(move |push: PushInfo| {
                 if push.kind == PushKind::Disconnection {
-                    on_close();
+                    on_close.call();
                 }
                 Ok::<(), ()>(())
             });
@@ -86,7 +87,9 @@ impl Target {
         connection.await.map_err(|error| {
             let mut outage = Outage::new(self, &error);
             outage.rejected = matches!(error.code(), Some("NOAUTH" | "WRONGPASS"))
-                || error.to_string().contains("switch database")
+                || ["switch database", "unknown command"]
+                    .iter()
+                    .any(|s| error.to_string().contains(s))
                 || matches!(
                     error.kind(),
                     ErrorKind::AuthenticationFailed
@@ -106,6 +109,21 @@ impl Target {
             primary = primary.set_tls_mode(TlsMode::Secure);
         }
         Sentinel::build(self.sentinels.clone())?.async_master_for(name, Some(&primary)).await
+    }
+}
+
+/// Also runs on drop, which is all that happens when a connection's runtime shuts down.
+struct OnClose<F: Fn()>(F);
+
+impl<F: Fn()> OnClose<F> {
+    fn call(&self) {
+        (self.0)();
+    }
+}
+
+impl<F: Fn()> Drop for OnClose<F> {
+    fn drop(&mut self) {
+        self.call();
     }
 }
 

@@ -277,6 +277,18 @@ impl Node {
     }
 }
 
+impl State {
+    fn next_batch(&mut self) -> Vec<(Call, oneshot::Sender<Reply>)> {
+        let mut steps = 0;
+        let fitting = self.queue.iter().take(BATCH).take_while(|(call, _)| {
+            steps += call.steps.len();
+            steps <= MAX_STEPS
+        });
+        let count = fitting.count();
+        self.queue.drain(..count).collect()
+    }
+}
+
 impl Call {
     fn steps(&self) -> &[Step] {
         &self.steps
@@ -303,34 +315,28 @@ impl Duty {
         let node = self.node.clone();
         let mut flights = FuturesUnordered::new();
         std::future::poll_fn(|context| {
-            loop {
-                while let Poll::Ready(Some(())) = flights.poll_next_unpin(context) {}
-                let state = &mut *lock(&node.state);
-                let has_room = flights.len() < WINDOW;
-                match &state.link {
-                    Link::Up(link) if has_room && !state.queue.is_empty() => {
-                        let mut steps = 0;
-                        let fits = state.queue.iter().take(BATCH).take_while(|(call, _)| {
-                            steps += call.steps.len();
-                            steps <= MAX_STEPS
-                        });
-                        let count = fits.count();
-                        let batch = state.queue.drain(..count).collect();
-                        // Out of tokio's budget, a later batch could overtake this one.
-                        flights
-                            .push(tokio::task::unconstrained(node.send_batch(link.clone(), batch)));
-                    }
-                    _ if flights.is_empty() => {
-                        (state.pumping, state.direct, state.pump) = (false, false, None);
-                        self.undo = None;
-                        return Poll::Ready(());
-                    }
-                    _ => {
-                        state.pump = has_room.then(|| context.waker().clone());
-                        return Poll::Pending;
-                    }
+            while let Poll::Ready(Some(())) = flights.poll_next_unpin(context) {}
+            let mut state = lock(&node.state);
+            let has_room = flights.len() < WINDOW;
+            match &state.link {
+                Link::Up(link) if has_room && !state.queue.is_empty() => {
+                    let (link, batch) = (link.clone(), state.next_batch());
+                    drop(state);
+                    // Out of tokio's budget, a later batch could overtake this one.
+                    flights.push(tokio::task::unconstrained(node.send_batch(link, batch)));
+                    // Let the connection write this batch before the next is made. The server
+                    // answers all that it reads together, which would leave one side idle.
+                    let _ = flights.poll_next_unpin(context);
+                    context.waker().wake_by_ref();
                 }
+                _ if flights.is_empty() => {
+                    (state.pumping, state.direct, state.pump) = (false, false, None);
+                    self.undo = None;
+                    return Poll::Ready(());
+                }
+                _ => state.pump = has_room.then(|| context.waker().clone()),
             }
+            Poll::Pending
         })
         .await;
     }

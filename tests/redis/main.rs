@@ -1,8 +1,19 @@
 //! The Redis back end, against real servers that these tests start and stop.
 #![cfg(feature = "redis")]
 
+mod all_of;
+mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
+mod connection;
+mod failure;
+mod merging;
 mod model;
+mod processes;
+mod proxy;
 mod rig;
+mod sentinel;
 mod server;
+mod storage;
+mod verbs;
+mod waiting;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use tokenwell::redis::{Error, RedisLimiter, RedisStore, StoreBuilder};
 use tokenwell::{Denied, ManualClock};
 
@@ -115,4 +116,22 @@ pub async fn until(what: &str, mut done: impl AsyncFnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
+}
+
+/// The result of a call that must not wait for anything.
+#[track_caller]
+pub fn at_once<T>(call: impl Future<Output = T>) -> T {
+    tokio::task::unconstrained(call).now_or_never().expect("the call had to wait")
+}
+
+/// Waits until the limiter has its server back.
+pub async fn recovered(limiter: &RedisLimiter) {
+    until("the limiter recovers", async || limiter.try_acquire("probe", 0).await.is_ok()).await;
+}
+
+/// A command that runs only the test `name` of this binary.
+pub fn this_test(name: &str) -> std::process::Command {
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command.args([name, "--exact", "--nocapture"]);
+    command
 }

@@ -63,6 +63,7 @@ impl Server {
             .args(self.sentinel.then_some("--sentinel"))
             .current_dir(self.folder())
             .stdout(Stdio::null())
+            .stderr(Stdio::null())
             .spawn()
             .unwrap_or_else(|error| {
                 panic!("cannot run {program}; scripts/test installs it: {error}")

@@ -1,0 +1,147 @@
+//! A cluster of three primaries: slots, resharding and failover.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokenwell::redis::{AllOf, RedisStore};
+
+use crate::common::quota;
+use crate::rig::*;
+use crate::server::{Server, eventually};
+
+const SLOTS_EACH: usize = 5462;
+
+/// Three primaries, then `spares` nodes with no slots.
+fn cluster(spares: usize) -> Vec<Server> {
+    let config =
+        "cluster-enabled yes\ncluster-require-full-coverage no\nrepl-diskless-sync-delay 0";
+    let nodes: Vec<_> = (0..3 + spares).map(|_| Server::with_config(config)).collect();
+    let slots: Vec<_> = (0..16_384).map(|slot| slot.to_string()).collect();
+    for (index, (node, slots)) in nodes.iter().zip(slots.chunks(SLOTS_EACH)).enumerate() {
+        node.run(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
+        node.run(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
+    }
+    for (index, node) in nodes.iter().enumerate() {
+        for other in &nodes[..index] {
+            node.run(&format!("CLUSTER MEET 127.0.0.1 {}", other.port));
+        }
+    }
+    for node in &nodes {
+        eventually("the cluster forms", || {
+            let info: String = node.query(&["CLUSTER", "INFO"]);
+            let members: String = node.query(&["CLUSTER", "NODES"]);
+            info.contains("cluster_state:ok")
+                && info.contains("cluster_slots_ok:16384")
+                && members.lines().filter(|line| line.contains("master")).count() == nodes.len()
+        });
+    }
+    nodes
+}
+
+fn id(node: &Server) -> String {
+    node.query(&["CLUSTER", "MYID"])
+}
+
+fn slot(node: &Server, key: &str) -> usize {
+    node.query(&["CLUSTER", "KEYSLOT", &stored(key)])
+}
+
+/// A key that starts out on the primary `index`.
+fn key_on(nodes: &[Server], index: usize) -> String {
+    (0..).map(|n| format!("key{n}")).find(|key| slot(&nodes[0], key) / SLOTS_EACH == index).unwrap()
+}
+
+#[tokio::test]
+async fn k4_every_key_is_limited_and_calls_merge_by_slot() {
+    let nodes = cluster(0);
+    let limiter = limiter_of(patient(&nodes[0].url()), "1/h burst 2").await;
+    let other = limiter.store().limiter("other", quota("1/h")).unwrap();
+    let odd = ["}x", "{", "{a}b", "{}", ""].map(String::from);
+    let keys: Vec<_> = (0..100).map(|n| n.to_string()).chain(odd.clone()).collect();
+    let calls = keys.iter().flat_map(|key| [key; 3]).map(|key| limiter.try_acquire(key, 1));
+    let verdicts: Vec<_> = join_all(calls).await.into_iter().map(is_granted).collect();
+    assert!(verdicts.chunks(3).all(|three| three.iter().filter(|granted| **granted).count() == 2));
+    assert!(nodes.iter().all(|node| node.query::<u64>(&["DBSIZE"]) > 10));
+    for key in &odd {
+        limiter.bucket(key).refund(2).await.unwrap();
+        let both = AllOf::new([limiter.bucket(key).cost(1), other.bucket(key).cost(1)]);
+        both.try_acquire().await.unwrap();
+        assert_eq!(denied(both.try_acquire().await).limit_index(), 1);
+    }
+    for node in &nodes {
+        let errors: String = node.query(&["INFO", "errorstats"]);
+        assert!(!errors.contains("MOVED") && !errors.contains("CROSSSLOT"), "{errors}");
+    }
+
+    let runs = || nodes.iter().map(|node| node.calls("evalsha")).sum::<u64>();
+    let before = runs();
+    let calls = (0..100).map(|n| tokio::task::unconstrained(limiter.try_acquire(&keys[n % 4], 0)));
+    assert!(join_all(calls).await.into_iter().all(is_granted));
+    assert!(runs() - before <= 3 + 4, "more than a direct call a node and a run a slot");
+}
+
+#[tokio::test]
+async fn balances_follow_a_slot_through_every_stage_of_resharding() {
+    let nodes = cluster(0);
+    let (from, to, key) = (&nodes[0], &nodes[1], &key_on(&nodes, 0));
+    let slot = slot(from, key);
+    let first = limiter_of(patient(&from.url()), "100/day").await;
+    let second = first.store().limiter("second", first.quota()).unwrap();
+    let both = AllOf::new([first.bucket(key).cost(1), second.bucket(key).cost(1)]);
+    let take_three_of_each = async || {
+        let calls = [&first, &second].repeat(3).into_iter().map(|l| l.try_acquire(key, 1));
+        assert!(join_all(calls).await.into_iter().all(is_granted));
+    };
+    let migrate = |name: &str| {
+        from.run(&format!("MIGRATE 127.0.0.1 {} tokenwell:{name}:{{:{key}}} 0 60000", to.port));
+    };
+
+    take_three_of_each().await;
+    to.run(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", id(from)));
+    from.run(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", id(to)));
+    take_three_of_each().await;
+    migrate("test");
+    take_three_of_each().await;
+    // A request for both waits while they are on two servers.
+    let (verdict, ()) = tokio::join!(both.try_acquire(), async {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        migrate("second");
+    });
+    verdict.unwrap();
+    take_three_of_each().await;
+    for node in [to, from, &nodes[2]] {
+        node.run(&format!("CLUSTER SETSLOT {slot} NODE {}", id(to)));
+    }
+    take_three_of_each().await;
+    assert_eq!([drain(&first, key).await, drain(&second, key).await], [100 - 16; 2]);
+    assert_eq!([from, to].map(|node| node.query::<u64>(&["DBSIZE"])), [0, 2]);
+}
+
+#[tokio::test]
+async fn a_dead_primary_costs_only_its_keys_until_its_replica_takes_over() {
+    let mut nodes = cluster(1);
+    let (lost, spared) = (key_on(&nodes, 0), key_on(&nodes, 1));
+    let replica = id(&nodes[3]);
+    nodes[3].run(&format!("CLUSTER REPLICATE {}", id(&nodes[0])));
+    // The only node that the limiter is told of is the one that dies.
+    let limiter = limiter_of(patient(&nodes[0].url()), "10/day").await;
+    limiter.try_acquire(&lost, 4).await.unwrap();
+    eventually("the replica has the key", || nodes[3].try_query(&["DBSIZE"]) == Ok(1));
+    for node in &nodes[1..3] {
+        eventually("all know the replica", || {
+            let members: String = node.query(&["CLUSTER", "NODES"]);
+            members.lines().any(|line| line.starts_with(&replica) && line.contains("slave"))
+        });
+    }
+
+    nodes[0].kill();
+    for _ in 0..3 {
+        outage(limiter.try_acquire(&lost, 1).await);
+        limiter.try_acquire(&spared, 1).await.unwrap();
+    }
+    nodes[3].run("CLUSTER FAILOVER TAKEOVER");
+    until("the replica serves", async || limiter.try_acquire(&lost, 0).await.is_ok()).await;
+    let late =
+        RedisStore::cluster([nodes[0].url(), nodes[3].url()]).timeout(crate::server::PATIENCE);
+    assert_eq!(drain(&limiter_of(late, "10/day").await, &lost).await, 6);
+}

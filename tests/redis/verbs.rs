@@ -1,0 +1,112 @@
+//! What the model does not cover: changes of quota, pauses, settling and the blocking form.
+
+use std::time::Duration;
+
+use tokenwell::redis::{BlockingLimiter, RedisLimiter};
+use tokenwell::{Quota, Reason};
+
+use crate::common::{quota, secs};
+use crate::rig::*;
+use crate::server::Server;
+
+#[tokio::test]
+async fn a_new_quota_applies_from_the_call_that_carries_it() {
+    let rig = Rig::new().await;
+    let limiter = rig.limiter("1/h burst 10");
+    drain(&limiter, "k").await;
+    denied(limiter.try_acquire("k", 1).await);
+    rig.advance(60.0);
+    limiter.clone().set_quota(quota("1/s burst 10"));
+    let wait = denied(limiter.try_acquire("k", 1).await).retry_after().unwrap();
+    assert_eq!(wait, Duration::from_micros(983_334));
+    rig.clock.advance(wait);
+    limiter.try_acquire("k", 1).await.unwrap();
+
+    rig.advance(100.0);
+    let small = limiter.bucket_with("k", quota("1/s burst 4"));
+    assert_eq!(denied(small.try_acquire(5).await).reason(), Reason::ExceedsCapacity);
+    assert_eq!(limiter.bucket("k").available().await.unwrap(), 4.0);
+}
+
+#[tokio::test]
+async fn unlimited_needs_no_server() {
+    let rig = Rig::new().await;
+    let limiter = rig.store.limiter("test", Quota::unlimited()).unwrap();
+    let bucket = limiter.bucket("k");
+    assert_eq!(at_once(bucket.try_acquire(u64::MAX)).unwrap().remaining(), u64::MAX);
+    assert_eq!(at_once(bucket.acquire(u64::MAX)).unwrap().remaining(), u64::MAX);
+    assert_eq!(at_once(bucket.try_acquire_up_to(u64::MAX)).unwrap(), u64::MAX);
+    assert_eq!(at_once(bucket.available()).unwrap(), f64::INFINITY);
+}
+
+#[tokio::test]
+async fn a_pause_holds_for_every_process_until_its_latest_end() {
+    let rig = Rig::new().await;
+    let (ours, theirs) = (rig.limiter("10/s"), rig.stranger("10/s").await);
+    drain(&ours, "k").await;
+    for seconds in [30.0, 5.0] {
+        ours.bucket("k").pause_for(secs(seconds)).await.unwrap();
+    }
+    rig.advance(29.999_999);
+    ours.bucket("k").refund(5).await.unwrap();
+    let refusal = denied(theirs.try_acquire("k", 1).await);
+    assert_eq!((refusal.reason(), refusal.retry_after()), (Reason::Paused, Some(secs(1e-6))));
+    assert_eq!(drain(&theirs, "k").await, 0);
+    theirs.try_acquire("k", 0).await.unwrap();
+    rig.advance(1e-6);
+    assert_eq!(drain(&theirs, "k").await, 10);
+
+    ours.bucket("k").pause_for(Duration::MAX).await.unwrap();
+    let wait = denied(theirs.try_acquire("k", 1).await).retry_after();
+    assert_eq!(wait, Some(Duration::from_secs(100 * 31_557_600)));
+}
+
+struct Estimate(RedisLimiter, u64);
+
+impl Drop for Estimate {
+    fn drop(&mut self) {
+        self.0.bucket("k").settle(100, self.1);
+    }
+}
+
+#[tokio::test]
+async fn an_estimate_is_settled_from_drop_ahead_of_later_calls() {
+    let rig = Rig::new().await;
+    let limiter = rig.limiter("100/h");
+    limiter.try_acquire("k", 100).await.unwrap();
+    denied(limiter.try_acquire("k", 70).await);
+    drop(Estimate(limiter.clone(), 30));
+    assert_eq!(limiter.try_acquire("k", 70).await.unwrap().remaining(), 0);
+
+    let on_a_plain_thread = Estimate(limiter.clone(), 250);
+    std::thread::spawn(|| drop(on_a_plain_thread)).join().unwrap();
+    rig.store.flush().await;
+    assert_eq!(rig.hash("k")["tokens"], "-150");
+}
+
+#[test]
+fn the_blocking_form_needs_no_runtime_and_settles_before_it_goes() {
+    let server = Server::start();
+    let setup = async { Ok(limiter_of(patient(&server.url()), "100/day").await) };
+    let limiter = BlockingLimiter::new(setup).unwrap();
+    let granted: usize = std::thread::scope(|scope| {
+        let caller = || (0..40).filter(|_| is_granted(limiter.try_acquire("k", 1))).count();
+        [(); 4].map(|()| scope.spawn(caller)).into_iter().map(|t| t.join().unwrap()).sum()
+    });
+    assert_eq!(granted, 100);
+    limiter.run(async |limiter| limiter.bucket("k").refund(2).await).unwrap();
+    assert_eq!(limiter.acquire("k", 2).unwrap().remaining(), 0);
+    limiter.run(async |limiter| (0..5000).for_each(|_| limiter.bucket("k").settle(0, 1)));
+    drop(limiter);
+    assert_eq!(server.query::<i64>(&["HGET", &stored("k"), "tokens"]), -5000);
+}
+
+#[test]
+fn a_limiter_outlives_the_runtime_that_connected_it() {
+    let server = Server::start();
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let limiter = runtime().block_on(limiter_of(patient(&server.url()), "10/day"));
+    for left in [9, 8] {
+        assert_eq!(runtime().block_on(limiter.try_acquire("k", 1)).unwrap().remaining(), left);
+    }
+}
