@@ -8,7 +8,8 @@
 -- The verbs are numbered as in script.rs.
 local TAKE, CHECK, GATE, COMMIT, UP_TO, ADD, SET, LOWER = 0, 1, 2, 3, 4, 5, 6, 7
 local EXACT, TEN_YEARS = 2 ^ 52, 315576e9
-local pcall, decode, format, tonumber = redis.pcall, struct.unpack, string.format, tonumber
+local pcall, decode, format = redis.pcall, struct.unpack, string.format
+local KEYS, tonumber, type, unpack = KEYS, tonumber, type, unpack
 
 -- The quotient and remainder of (a * b + carry) / c, where the product may not fit a double.
 local function divide(a, b, carry, c)

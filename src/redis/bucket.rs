@@ -7,11 +7,12 @@ use tokio::task::coop::consume_budget;
 
 use super::all_of::{AllOf, Cost};
 use super::error::Error;
+use super::fallback;
+use super::key::{self, Parts};
 use super::level::Terms;
 use super::limiter::RedisLimiter;
 use super::script::{Answer, Op, Step, Verb};
 use super::store::Shared;
-use super::{MAX_KEY_BYTES, fallback};
 use crate::quota::Quota;
 use crate::scale::YEAR;
 use crate::verdict::Granted;
@@ -114,7 +115,7 @@ impl<'a> RedisBucket<'a> {
     /// Refunds or charges the difference between the `estimated` cost that was taken and the
     /// `actual` one, without `await`, so it can run in `Drop` and on any thread.
     ///
-    /// It is sent in the background, ahead of any later call on this store. A failure goes to
+    /// It is sent in the background, ahead of this store's later calls on the key. A failure goes to
     /// [`RedisLimiter::on_hidden_error`]. [`RedisStore::flush`](super::RedisStore::flush) waits for it.
     ///
     /// ```no_run
@@ -215,11 +216,12 @@ impl<'a> RedisBucket<'a> {
         self.quota.map_or_else(|| self.limiter.terms(), Terms::of)
     }
 
+    fn key_parts(&self) -> Result<Parts<'a>, Error> {
+        key::parts(&self.limiter.limit.key_start, self.key)
+    }
+
     pub(super) fn redis_key(&self) -> Result<String, Error> {
-        match self.key.len() {
-            0..=MAX_KEY_BYTES => Ok([&*self.limiter.limit.key_start, self.key, "}"].concat()),
-            bytes => Err(Error::KeyTooLong { bytes }),
-        }
+        self.key_parts().map(key::join)
     }
 
     /// `None` if the quota is unlimited.
@@ -231,21 +233,22 @@ impl<'a> RedisBucket<'a> {
     async fn request(&self, verb: Verb, n: u64) -> Result<Granted, Error> {
         // A loop of calls that are answered in process must not starve the runtime.
         consume_budget().await;
-        let Some(mut step) = self.step(verb, n as f64)? else { return Ok(Granted::UNLIMITED) };
-        let store = self.store();
-        let owed = if n == 0 { 0 } else { store.lines.owed(&step.key) };
-        let miss = match store.refusals.look(&step.key, step.terms, n.saturating_add(owed)) {
+        let (store, parts) = (self.store(), self.key_parts()?);
+        let Some(terms) = self.terms() else { return Ok(Granted::UNLIMITED) };
+        let nobody_first = n == 0 || store.lines.is_empty();
+        let owed = if nobody_first { 0 } else { store.lines.owed(&key::join(parts)) };
+        let miss = match store.refusals.look(parts, terms, n.saturating_add(owed)) {
             Ok(level) => return Err(level.denied(n, owed).into()),
             Err(miss) => miss,
         };
-        step.op.keep = owed as f64;
-        let steps: Arc<[Step]> = Arc::from([step]);
-        let answers = async { store.router.finish(store.router.admit(steps.clone(), true)?).await };
+        let op = Op { verb, amount: n as f64, keep: owed as f64 };
+        let steps = Arc::from([Step { key: key::join(parts), terms, op }]);
+        let answers = async { store.router.finish(store.router.admit(steps, true)?).await };
         let Answer { got, level } = match answers.await {
             Ok(answers) => answers[0],
             Err(error) => return fallback::request(&[self.cost(n)], verb, error),
         };
-        store.refusals.record(miss, &steps[0].key, (got == 0).then_some(level));
+        store.refusals.record(miss, parts, (got == 0).then_some(level));
         match verb {
             _ if got == 0 => Err(level.denied(n, owed).into()),
             Verb::Check => Ok(level.minus(n).granted()),

@@ -6,6 +6,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use super::bucket::RedisBucket;
 use super::error::Error;
 use super::fallback::{Fallback, OnOutage};
+use super::key;
 use super::level::Terms;
 use super::store::RedisStore;
 use crate::quota::Quota;
@@ -57,7 +58,7 @@ impl RedisLimiter {
 
     pub(super) fn new(store: RedisStore, name: &str, quota: Quota) -> Self {
         let quota = RwLock::new((quota, Terms::of(quota)));
-        let limit = Arc::new(Limit { key_start: store.key_start(name), store, quota });
+        let limit = Arc::new(Limit { key_start: key::start(&store.0.prefix, name), store, quota });
         Self { limit, fallback: Arc::default(), max_waiters: 1_000_000 }
     }
 

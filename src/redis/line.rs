@@ -72,8 +72,12 @@ impl Lines {
         Place { lane: (!urgent).into(), arrival: self.arrivals.fetch_add(1, Relaxed) }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.count.load(Relaxed) == 0
+    }
+
     fn visit<T>(&self, keys: &[String], f: impl FnOnce(&Line) -> T) -> Option<T> {
-        if self.count.load(Relaxed) == 0 { None } else { lock(&self.lines).get(keys).map(f) }
+        if self.is_empty() { None } else { lock(&self.lines).get(keys).map(f) }
     }
 
     /// The tokens owed to those who wait for this bucket alone.

@@ -24,6 +24,7 @@ mod dial;
 mod error;
 mod exchange;
 mod fallback;
+mod key;
 mod level;
 mod limiter;
 mod line;

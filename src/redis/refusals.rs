@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use super::key::Parts;
 use super::level::{Level, Terms};
 use super::lock;
 use crate::clock::Clock;
@@ -27,7 +28,7 @@ struct Slot {
 
 /// The server saw `level` at some moment between `sent` and `received`.
 struct Refusal {
-    key: String,
+    key: [Box<str>; 2],
     level: Level,
     sent: u64,
     received: u64,
@@ -42,22 +43,28 @@ pub(super) struct Miss {
     outdated: bool,
 }
 
+impl Refusal {
+    fn is_of(&self, [start, key]: Parts<'_>) -> bool {
+        *self.key[1] == *key && *self.key[0] == *start
+    }
+}
+
 impl Refusals {
     pub(super) fn new(clock: Arc<dyn Clock>) -> Self {
         let slots = (0..SLOTS).map(|_| Mutex::default()).collect();
         Self { slots, hasher: ahash::RandomState::new(), clock }
     }
 
-    fn slot(&self, key: &str) -> usize {
+    fn slot(&self, key: Parts<'_>) -> usize {
         self.hasher.hash_one(key) as usize % SLOTS
     }
 
     /// The bucket now, if a recent reply proves that it cannot hold `n` tokens yet.
-    pub(super) fn look(&self, key: &str, terms: Terms, n: u64) -> Result<Level, Miss> {
+    pub(super) fn look(&self, key: Parts<'_>, terms: Terms, n: u64) -> Result<Level, Miss> {
         let index = self.slot(key);
         let slot = lock(&self.slots[index]);
         let now = self.clock.now_nanos();
-        let refusal = slot.refusal.as_ref().filter(|refusal| refusal.key == key);
+        let refusal = slot.refusal.as_ref().filter(|refusal| refusal.is_of(key));
         if let Some(Refusal { level, sent, received, .. }) = refusal.map(Box::as_ref) {
             // Decide on the most refill that there can have been, and report the least.
             let oldest = now.wrapping_sub(*sent);
@@ -73,13 +80,13 @@ impl Refusals {
     }
 
     /// Records how the server answered a miss: with a refusal at this level, or with a grant.
-    pub(super) fn record(&self, miss: Miss, key: &str, refused_at: Option<Level>) {
+    pub(super) fn record(&self, miss: Miss, key: Parts<'_>, refused_at: Option<Level>) {
         if refused_at.is_none() && !miss.outdated {
             return;
         }
         let (sent, received) = (miss.sent, self.clock.now_nanos());
-        let refusal =
-            refused_at.map(|level| Box::new(Refusal { key: key.into(), level, sent, received }));
+        let refusal = refused_at
+            .map(|level| Box::new(Refusal { key: key.map(Box::from), level, sent, received }));
         let mut slot = lock(&self.slots[miss.slot]);
         if slot.epoch == miss.epoch {
             slot.refusal = refusal;
@@ -87,9 +94,9 @@ impl Refusals {
     }
 
     /// Drops what is known of `key`, and the replies about it that are still on their way.
-    pub(super) fn forget(&self, key: &str) {
+    pub(super) fn forget(&self, key: Parts<'_>) {
         let mut slot = lock(&self.slots[self.slot(key)]);
         slot.epoch += 1;
-        slot.refusal.take_if(|refusal| refusal.key == key);
+        slot.refusal.take_if(|refusal| refusal.is_of(key));
     }
 }

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 
 use super::dial::Target;
 use super::error::Error;
+use super::key::{self, check_name};
 use super::limiter::RedisLimiter;
 use super::line::Lines;
 use super::refusals::Refusals;
@@ -19,7 +20,6 @@ use crate::clock::{Clock, DefaultClock};
 use crate::quota::Quota;
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
-const MAX_NAME_BYTES: usize = 128;
 
 /// A connection to Redis that any number of named limiters share. Clones share it too.
 ///
@@ -44,7 +44,7 @@ pub(super) struct Shared {
     pub(super) lines: Lines,
     /// Has a receiver for each settlement on its way.
     pub(super) settling: watch::Sender<()>,
-    prefix: String,
+    pub(super) prefix: String,
 }
 
 /// The settings of a [`RedisStore`].
@@ -139,21 +139,13 @@ impl RedisStore {
     pub async fn flush(&self) {
         self.0.settling.closed().await;
     }
-
-    /// What the keys of the limiter `name` start with.
-    ///
-    /// A cluster hashes the text from the first `{` to the next `}`, so all limits of one key are
-    /// in one slot. The colon keeps that text from being empty, which would hash the whole key.
-    pub(super) fn key_start(&self, name: &str) -> String {
-        format!("{}:{name}:{{:", self.0.prefix)
-    }
 }
 
 impl Shared {
     /// Admits a call that may change a balance in any way. `direct` is as for [`Router::admit`].
     pub(super) fn admit(&self, steps: &Arc<[Step]>, direct: bool) -> Result<Admitted, Error> {
         let admitted = self.router.admit(steps.clone(), direct);
-        steps.iter().for_each(|step| self.refusals.forget(&step.key));
+        steps.iter().for_each(|step| self.refusals.forget(key::split(&step.key)));
         admitted
     }
 
@@ -167,7 +159,7 @@ impl Shared {
         call: Admitted,
     ) -> Result<Vec<Answer>, Error> {
         let answers = self.router.finish(call).await;
-        steps.iter().for_each(|step| self.refusals.forget(&step.key));
+        steps.iter().for_each(|step| self.refusals.forget(key::split(&step.key)));
         answers
     }
 }
@@ -236,17 +228,6 @@ impl StoreBuilder {
             prefix,
         })))
     }
-}
-
-fn check_name(what: &str, name: &str, marks: &str) -> Result<(), Error> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || marks.contains(c);
-    if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(allowed) {
-        return Ok(());
-    }
-    let shown: String = name.chars().take(MAX_NAME_BYTES).collect();
-    Err(Error::Invalid(format!(
-        "the {what} {shown:?} must be 1 to {MAX_NAME_BYTES} ASCII letters, digits and any of {marks}"
-    )))
 }
 
 impl fmt::Debug for RedisStore {

@@ -39,7 +39,8 @@ async fn a_password_and_a_database_are_used_and_never_shown() {
 #[tokio::test]
 async fn a_server_that_echoes_the_handshake_does_not_leak_the_password() {
     let server = Server::with_config("rename-command HELLO \"\"");
-    refusal(&format!("redis://:{SECRET}@127.0.0.1:{}", server.port)).await;
+    let text = refusal(&format!("redis://:{SECRET}@127.0.0.1:{}", server.port)).await;
+    assert!(text.contains("HELLO"), "{text}");
 }
 
 #[tokio::test]

@@ -1,0 +1,46 @@
+//! A bucket's key in Redis: `PREFIX:NAME:{:KEY}`.
+//!
+//! A cluster hashes the text from the first `{` to the next `}`, so all limits of one key are in
+//! one slot. The colon keeps that text from being empty, which would hash the whole key.
+
+use super::MAX_KEY_BYTES;
+use super::error::Error;
+
+const MAX_NAME_BYTES: usize = 128;
+const TAG: &str = "{:";
+
+/// What a limiter's keys start with, and the user's key. Local refusals need no more than this.
+pub(super) type Parts<'a> = [&'a str; 2];
+
+pub(super) fn start(prefix: &str, name: &str) -> String {
+    format!("{prefix}:{name}:{TAG}")
+}
+
+pub(super) fn parts<'a>(start: &'a str, key: &'a str) -> Result<Parts<'a>, Error> {
+    match key.len() {
+        0..=MAX_KEY_BYTES => Ok([start, key]),
+        bytes => Err(Error::KeyTooLong { bytes }),
+    }
+}
+
+pub(super) fn join([start, key]: Parts<'_>) -> String {
+    [start, key, "}"].concat()
+}
+
+/// Undoes [`join`]. No prefix or name has a brace.
+pub(super) fn split(joined: &str) -> Parts<'_> {
+    let start = joined.find('{').map_or(0, |brace| brace + TAG.len());
+    [&joined[..start], &joined[start..joined.len() - 1]]
+}
+
+/// Checks that a prefix or a limiter's name has only ASCII letters, digits and `marks`.
+pub(super) fn check_name(what: &str, name: &str, marks: &str) -> Result<(), Error> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || marks.contains(c);
+    if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(allowed) {
+        return Ok(());
+    }
+    let shown: String = name.chars().take(MAX_NAME_BYTES).collect();
+    Err(Error::Invalid(format!(
+        "the {what} {shown:?} must be 1 to {MAX_NAME_BYTES} ASCII letters, digits and any of {marks}"
+    )))
+}
