@@ -135,6 +135,7 @@ fn parse(url: &str) -> Result<ConnectionInfo, Error> {
         return Err(invalid(&"TLS needs tokenwell's feature `redis-tls`"));
         // This fails only if the program has chosen a provider already.
         #[cfg(feature = "redis-tls")]
+        #[allow(deprecated, reason = "a program that wants post-quantum TLS installs its own")]
         let _ = rustls::crypto::ring::default_provider().install_default();
     }
     url.into_connection_info().map_err(|error| invalid(&error))

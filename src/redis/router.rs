@@ -165,11 +165,13 @@ impl Router {
         let mut tries = 0;
         loop {
             let key = &call.steps[0].key;
-            call.asking = matches!(fault, Fault::Ask(_));
+            call.asking = call.alone && matches!(fault, Fault::Ask(_));
             (node, call.alone) = match fault {
                 Fault::Final(error) => return Err(error),
                 Fault::BadCompany(outage) if call.alone => return Err(Error::Outage(outage)),
                 Fault::BadCompany(_) => (node, true),
+                // Redis 6.2 says ASK if any key of a run has left, though this call's may not have.
+                Fault::Ask(_) if !call.alone => (node, true),
                 Fault::Scattered => (self.route(key), true),
                 Fault::Moved(target) => (self.follow(*target, Some(key)), call.alone),
                 Fault::Ask(target) => (self.follow(*target, None), true),

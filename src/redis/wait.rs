@@ -37,9 +37,9 @@ pub(super) async fn wait_for(claim: &Claim<'_>, wait: Wait) -> Result<Granted, E
                     seat.spare = Some(levels.iter().map(|level| spare(*level)).collect());
                 }
                 let paid = levels.iter().zip(&claim.costs).filter(|(_, cost)| cost.tokens > 0);
-                match paid.filter_map(|(level, _)| Some(level.as_ref()?.wait_for(0))).max() {
-                    Some(due @ 1..) => sleep(Duration::from_nanos(due)).await,
-                    _ => {}
+                let due = paid.filter_map(|(level, _)| Some(level.as_ref()?.wait_for(0))).max();
+                if let Some(due @ 1..) = due {
+                    sleep(Duration::from_nanos(due)).await;
                 }
                 return Ok(granted);
             }
