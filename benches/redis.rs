@@ -22,7 +22,7 @@ use tokenwell_benches::{Table, alternate, figure, median, pin_to_core, ratio, wa
 use tokio::runtime::{Builder, Runtime};
 
 const ROUNDS: usize = 5;
-const ROUND: Duration = Duration::from_millis(120);
+const ROUND: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The least that a limiter on the server's clock can do with one script for each decision.
