@@ -52,6 +52,14 @@ local function parse(text)
   end
 end
 
+-- The reverse.
+local printed = {}
+local function digits(number)
+  local text = format('%d', number)
+  printed[number] = text
+  return text
+end
+
 local now = tonumber(ARGV[2])
 if not now then
   local time = redis.call('TIME')
@@ -86,11 +94,12 @@ for visit = 1, #KEYS do
       old_gain, old_period = tonumber(old_gain) or EXACT, tonumber(old_period) or EXACT
       old_capacity = tonumber(string.match(hash[2] or '', '^[1-9]%d*$')) or EXACT
     end
-    local refilled_at = parsed[hash[6]] or parse(hash[6])
+    local refilled_at = tonumber(hash[6])
     old_tokens, old_fraction = parsed[hash[4]] or parse(hash[4]), parsed[hash[5]] or parse(hash[5])
     expires, old_paused = parsed[hash[7]] or parse(hash[7]), not hash[8] and 0 or parse(hash[8])
     if old_tokens and old_fraction and refilled_at and expires and old_paused
       and old_capacity < EXACT and old_gain < EXACT and old_period < EXACT and old_paused < EXACT
+      and refilled_at % 1 == 0 and refilled_at >= 0 and refilled_at < 2 * EXACT
       and old_fraction >= 0 and old_fraction < old_period
     then
       -- After the clock steps back, refill goes on from its new reading. That and a new quota
@@ -162,10 +171,12 @@ for visit = 1, #KEYS do
       fields[4], fields[5], fields[6], last = capacity_text, 'rate', rate_text, 6
     end
     if tokens ~= old_tokens then
-      fields[last + 1], fields[last + 2], last = 'tokens', format('%d', tokens), last + 2
+      local text = printed[tokens] or digits(tokens)
+      fields[last + 1], fields[last + 2], last = 'tokens', text, last + 2
     end
     if fraction ~= old_fraction then
-      fields[last + 1], fields[last + 2], last = 'fraction', format('%d', fraction), last + 2
+      local text = printed[fraction] or digits(fraction)
+      fields[last + 1], fields[last + 2], last = 'fraction', text, last + 2
     end
     if paused ~= (old_paused or 0) then
       fields[last + 1], fields[last + 2], last = 'paused_for', format('%d', paused), last + 2
@@ -174,7 +185,8 @@ for visit = 1, #KEYS do
     -- The extra microsecond covers the rounding of this one inexact sum.
     local needed = ((capacity - tokens) * period - fraction) / gain
     needed = (now + 1 + (paused > needed and paused or needed)) / 1e6
-    local expiry = needed > expires and format('%d', needed + 1)
+    local second = needed - needed % 1 + 1
+    local expiry = needed > expires and (printed[second] or digits(second))
     if expiry then fields[last + 1], fields[last + 2], last = 'expires_at', expiry, last + 2 end
     local written = pcall('HSET', key, 'refilled_at', now_text, unpack(fields, 1, last))
     if expiry and type(written) == 'number' then written = pcall('EXPIREAT', key, expiry) end
