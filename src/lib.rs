@@ -84,4 +84,6 @@ mod manual {
     struct Recipes;
     #[doc = include_str!("../docs/http.md")]
     struct Http;
+    #[doc = include_str!("../docs/redis.md")]
+    struct Redis;
 }
