@@ -252,3 +252,32 @@ impl<C: Clock, S: Storage> fmt::Debug for TokenBucket<C, S> {
             .finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::ManualClock;
+    use crate::sync::Ordering;
+
+    #[test]
+    fn calls_that_change_nothing_leave_the_word_alone() {
+        let clock = ManualClock::new();
+        let bucket = TokenBucket::with_clock(Quota::per_second(5).unwrap(), clock.clone());
+        // Relaxed: there is one thread.
+        let word = || bucket.storage.state.word.load(Ordering::Relaxed);
+        let before = word();
+        // Any write from now on would drop this overflow, and so change the word.
+        clock.advance(Duration::from_secs(1));
+        assert!(
+            bucket.try_acquire(6).is_err()
+                && bucket.check(5).is_ok()
+                && bucket.try_acquire(0).is_ok()
+        );
+        bucket.refund(1);
+        bucket.lower_to(5);
+        bucket.set_quota(bucket.quota());
+        assert_eq!(word(), before);
+    }
+}

@@ -43,9 +43,18 @@ fn keys_are_small_and_their_memory_comes_back() {
         assert!(key < 100_000 || held() <= 40 * key as usize, "{} bytes for {key} keys", held());
     }
     (0..20_000).for_each(|key| keyed.bucket_with(&key, Quota::new(5, 1.0).unwrap()).charge(1));
+    (20_000..50_000).for_each(|key| keyed.bucket(&key).charge(10));
     clock.advance(Duration::from_secs(5));
     (0..30_000).for_each(|_| _ = keyed.try_acquire(&0, 1));
-    assert!(held() < 50_000, "{} bytes are still held", held());
+    assert!(
+        keyed.len() == 30_001 && held() < 40 * 30_001,
+        "{} bytes for a tenth of the keys",
+        held()
+    );
+    clock.advance(Duration::from_secs(10));
+    (0..30_000).for_each(|_| _ = keyed.try_acquire(&0, 1));
+    // crossbeam keeps up to 64 items of garbage on each thread, of up to 2 KB each.
+    assert!(held() < 140_000, "{} bytes are still held", held());
 }
 
 fn a_stream_of_new_keys_stays_flat() {

@@ -66,6 +66,21 @@ fn take_against_resize() {
 }
 
 #[test]
+fn take_against_a_return_and_a_resize() {
+    model(|| {
+        let clock = Ticking::wide();
+        let limiter = limiter(&clock);
+        (0..6).for_each(|key| limiter.bucket(&key).charge(1 + 100 * u64::from(key)));
+        clock.advance(100_000_000 * MILLI);
+        assert!(limiter.try_acquire(&1, 0).is_ok() && limiter.len() == 5);
+        let other = spawn(&limiter, |limiter| [0, 6].map(|key| limiter.bucket(&key).charge(1)));
+        assert!(limiter.try_acquire(&0, 1).is_ok() && limiter.try_acquire(&0, 1).is_ok());
+        other.join().unwrap();
+        assert_eq!(whole(limiter.bucket(&0).available()), 1);
+    });
+}
+
+#[test]
 fn take_against_promotion() {
     model(|| {
         let limiter = limiter(&Ticking::wide());

@@ -165,7 +165,9 @@ impl<'g, K: super::OwnedKey, S: BuildHasher> Shard<'g, K, S> {
             Some(table) if self.books.used < table.room() => table,
             _ => {
                 let linger = if self.books.witness.is_some() { BRIEF_LINGER } else { LINGER };
-                self.books.witness = self.evict(slots, now, linger).map(|key| self.map.hash(key));
+                if let Some(key) = self.evict(slots, now, linger) {
+                    self.books.witness = Some(self.map.hash(key));
+                }
                 self.rebuild()
             }
         };

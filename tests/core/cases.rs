@@ -1,5 +1,6 @@
 //! Faults that users have hit in other limiters: bursts, rounding, range, clocks and new quotas.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokenwell::{Clock, Denied, Granted, ManualClock, Quota, Reason, TokenBucket};
@@ -171,6 +172,44 @@ fn d1_readings_out_of_order_mint_nothing() {
         });
         assert_eq!(granted.count(), 3);
     }
+}
+
+/// A counter whose quick readings lag by `lag`, and that counts its ordered ones.
+#[derive(Default)]
+struct Lagging {
+    time: ManualClock,
+    lag: AtomicU64,
+    ordered: AtomicU64,
+}
+
+impl Clock for Lagging {
+    fn now_nanos(&self) -> u64 {
+        self.time.now_nanos() - self.lag.load(Relaxed)
+    }
+
+    fn now_nanos_ordered(&self) -> u64 {
+        self.ordered.fetch_add(1, Relaxed);
+        self.time.now_nanos()
+    }
+}
+
+#[test]
+fn only_a_narrow_refusal_is_confirmed_and_once_for_each_word() {
+    let clock = Lagging::default();
+    let bucket = TokenBucket::with_clock(quota("1/s"), &clock);
+    let confirmations = || clock.ordered.load(Relaxed);
+    drain(&bucket);
+    for (nanos, expected) in [(999_980_000, 0), (10_000, 1), (5000, 1)] {
+        clock.time.advance(Duration::from_nanos(nanos));
+        assert!(bucket.try_acquire(1).is_err() && bucket.try_acquire(1).is_err());
+        assert_eq!(confirmations(), expected);
+    }
+    clock.time.advance(secs(1.0));
+    drain(&bucket);
+    clock.time.advance(secs(1.0));
+    clock.lag.store(500, Relaxed);
+    assert!(bucket.check(1).is_ok() && bucket.try_acquire(1).is_ok());
+    assert_eq!(confirmations(), 3);
 }
 
 #[test]

@@ -59,6 +59,33 @@ fn only_full_keys_that_nothing_holds_are_dropped() {
 }
 
 #[test]
+fn a_flood_is_dropped_early_and_keys_that_come_back_are_kept() {
+    let (limiter, clock) = keyed::<u64>("1e6/s");
+    let call = |key| {
+        clock.advance(Duration::from_micros(5));
+        limiter.try_acquire(&key, 1).unwrap();
+    };
+    (0..200_000).for_each(call);
+    assert!(limiter.len() < 10_000, "{} keys of a flood are held", limiter.len());
+    (0..400_000).for_each(|index| call(index % 10_000));
+    assert!(limiter.len() > 8000, "only {} busy keys are held", limiter.len());
+}
+
+#[test]
+fn passes_rest_in_between_and_longer_for_more_keys() {
+    for (held, rest) in [(0, 1.0), (1_200_000, 1.2)] {
+        let (limiter, clock) = keyed::<u64>("1/ms");
+        (1..=held).for_each(|key| limiter.bucket(&key).charge(1_000_000));
+        clock.advance(secs(1.0));
+        (0..512).for_each(|_| limiter.bucket(&0).set_available(0));
+        idle(&limiter, &clock, rest - 0.1);
+        assert_eq!(limiter.len() as u64, held + 1);
+        idle(&limiter, &clock, 0.2);
+        assert_eq!(limiter.len() as u64, held);
+    }
+}
+
+#[test]
 fn looking_or_being_refused_stores_no_key() {
     let (limiter, _) = keyed::<u64>("5/s");
     for bucket in [limiter.bucket(&1), limiter.bucket_with(&1, quota("5/min"))] {
@@ -106,7 +133,8 @@ fn past_the_limit_only_new_keys_are_refused_and_only_until_one_is_full() {
         limiter.bucket_with(&999, quota("1/s")).try_acquire(1),
     ] {
         let denied = verdict.unwrap_err();
-        assert!(denied.reason() == Reason::TooManyKeys && denied.retry_after().is_some());
+        assert_eq!((denied.reason(), denied.retry_after()), (Reason::TooManyKeys, Some(secs(1.0))));
+        assert_eq!(denied.full_after(), secs(1.0));
     }
     assert!(newcomer.try_acquire(0).is_ok());
     assert_eq!(newcomer.try_acquire(11).unwrap_err().retry_after(), None);

@@ -111,7 +111,7 @@ async fn e4_neither_small_waiters_nor_takers_starve_a_large_one() {
         sleep(secs(0.1)).await;
         let denied = rig.bucket.try_acquire(1).unwrap_err();
         assert_near(denied.retry_after().unwrap().as_secs_f64(), 1.0);
-        assert_eq!(rig.bucket.try_acquire_up_to(9), 0);
+        assert_eq!((denied.reason(), rig.bucket.try_acquire_up_to(9)), (Reason::TooFewTokens, 0));
         assert_near(rig.bucket.available(), f64::from(ahead + 1));
         tasks.push(rig.wait(1).await);
     }
