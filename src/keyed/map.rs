@@ -12,6 +12,7 @@ use crossbeam_epoch::Guard;
 use crossbeam_utils::CachePadded;
 
 use super::entry::Entry;
+use super::linger::Flood;
 use super::table::Table;
 use crate::slots::Slots;
 use crate::sync::{AtomicPtr, AtomicUsize, Mutex, MutexGuard, Ordering, lock, try_lock};
@@ -20,13 +21,6 @@ use crate::word::Word;
 /// A rebuild copies one shard, so their number bounds the slowest call.
 pub(super) const SHARDS: usize = if cfg!(tokenwell_loom) { 2 } else { 512 };
 
-/// How long a key has been full before it is dropped, in nanoseconds. A busy key under a generous
-/// quota is full between its calls, and would otherwise be dropped and added all the time.
-pub(super) const LINGER: u64 = 250_000_000;
-
-/// The same while dropped keys are not coming back. It keeps a flood small enough to stay in cache.
-const BRIEF_LINGER: u64 = 5_000_000;
-
 #[derive(Default)]
 struct Books {
     /// Slots with a key.
@@ -34,9 +28,7 @@ struct Books {
     /// Those among them that are gone.
     gone: usize,
     generation: usize,
-    /// The hash of a key that was dropped to make room and has not come back, which suggests a
-    /// flood of keys that are used once.
-    witness: Option<u64>,
+    flood: Flood,
 }
 
 pub(super) struct Map<K, S> {
@@ -160,13 +152,13 @@ impl<'g, K: super::OwnedKey, S: BuildHasher> Shard<'g, K, S> {
     /// Adds a key that has no entry, as one that is gone. A table with no room is swept and rebuilt.
     #[inline]
     pub(super) fn add(&mut self, hash: u64, key: K, slots: &Slots, now: u64) -> &'g Entry {
-        self.books.witness.take_if(|witness| *witness == hash);
+        self.books.flood.added(hash);
         let table = match self.table() {
             Some(table) if self.books.used < table.room() => table,
             _ => {
-                let linger = if self.books.witness.is_some() { BRIEF_LINGER } else { LINGER };
+                let linger = self.books.flood.linger(now);
                 if let Some(key) = self.evict(slots, now, linger) {
-                    self.books.witness = Some(self.map.hash(key));
+                    self.books.flood.dropped(self.map.hash(key), now);
                 }
                 self.rebuild()
             }

@@ -1,6 +1,7 @@
 //! [`KeyedLimiter`]: a bucket for each key.
 
 mod entry;
+mod linger;
 mod lookup;
 mod map;
 mod promoted;

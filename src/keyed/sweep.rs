@@ -4,7 +4,8 @@ use std::hash::BuildHasher;
 
 use crossbeam_epoch::Guard;
 
-use super::map::{LINGER, SHARDS};
+use super::linger::LINGER;
+use super::map::SHARDS;
 use super::{KeyedLimiter, OwnedKey};
 use crate::clock::Clock;
 use crate::sync::{AtomicU64, Mutex, Ordering, lock, try_lock};

@@ -65,9 +65,9 @@ fn a_flood_is_dropped_early_and_keys_that_come_back_are_kept() {
         clock.advance(Duration::from_micros(5));
         limiter.try_acquire(&key, 1).unwrap();
     };
-    (0..200_000).for_each(call);
+    (0..300_000).for_each(call);
     assert!(limiter.len() < 10_000, "{} keys of a flood are held", limiter.len());
-    (0..400_000).for_each(|index| call(index % 10_000));
+    (0..200_000).for_each(|index| call(index % 10_000));
     assert!(limiter.len() > 8000, "only {} busy keys are held", limiter.len());
 }
 
@@ -144,6 +144,18 @@ fn past_the_limit_only_new_keys_are_refused_and_only_until_one_is_full() {
     clock.advance(secs(0.1));
     assert!(newcomer.try_acquire(1).is_ok());
     assert_eq!(limiter.len(), 3);
+}
+
+#[test]
+fn at_the_limit_the_search_for_a_full_key_reaches_every_shard() {
+    let (limiter, clock) = keyed::<u64>("1/s burst 10");
+    let limiter = limiter.with_max_keys(20_000);
+    (0..20_000).for_each(|key| limiter.bucket(&key).charge(5));
+    for key in 0..10 {
+        limiter.bucket(&key).refund(5);
+        let mut tries = (0..40).inspect(|_| clock.advance(secs(0.001)));
+        assert!(tries.any(|_| limiter.try_acquire(&!key, 5).is_ok()));
+    }
 }
 
 #[test]
