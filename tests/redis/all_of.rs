@@ -95,7 +95,10 @@ async fn waiting_on_one_limit_neither_banks_nor_holds_up_another() {
         rig.advance(3600.0);
         for expected in 1..=3 {
             until("the next is granted", async || done.get() >= expected).await;
-            assert_eq!(slow.bucket("k").available().await.unwrap().round(), (3 - expected).into());
+            assert_eq!(
+                slow.bucket("k").available().await.unwrap().round(),
+                f64::from(3 - expected)
+            );
             assert_eq!(done.get(), expected);
             rig.advance(1.0);
         }
