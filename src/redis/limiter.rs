@@ -9,6 +9,7 @@ use super::fallback::{Fallback, OnOutage};
 use super::key;
 use super::level::Terms;
 use super::store::RedisStore;
+use crate::line::DEFAULT_MAX_WAITERS;
 use crate::quota::Quota;
 use crate::verdict::Granted;
 
@@ -59,7 +60,7 @@ impl RedisLimiter {
     pub(super) fn new(store: RedisStore, name: &str, quota: Quota) -> Self {
         let quota = RwLock::new((quota, Terms::of(quota)));
         let limit = Arc::new(Limit { key_start: key::start(&store.0.prefix, name), store, quota });
-        Self { limit, fallback: Arc::default(), max_waiters: 1_000_000 }
+        Self { limit, fallback: Arc::default(), max_waiters: DEFAULT_MAX_WAITERS }
     }
 
     /// This limiter with another answer to an outage than [`OnOutage::Fail`]. [`OnOutage`] has an
