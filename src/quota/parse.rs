@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! quota  = "unlimited" | [hard] number [noun] (per period | shorthand) [burst number [noun]]
-//! period = ([number] unit) (number unit)*
+//! period = unit | (number unit)+
 //! ```
 
 use std::str::FromStr;
@@ -103,7 +103,10 @@ impl Reader<'_> {
     }
 
     fn period(&mut self) -> Result<u128, String> {
-        let mut total = self.unit(&UNITS);
+        if let Some(unit) = self.unit(&UNITS) {
+            return Ok(unit);
+        }
+        let mut total = None::<u128>;
         while total.is_none() || self.0.starts_with(|c: char| c.is_ascii_digit()) {
             let unit_next = self.0.starts_with(char::is_alphabetic) || self.0.is_empty();
             let number = if unit_next { None } else { Some(self.number("the period")?) };
