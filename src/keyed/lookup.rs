@@ -157,7 +157,12 @@ where
                     continue;
                 }
                 Some(entry) if matches!(access, Access::Read) => {
-                    convert(entry.balance(slots, clock, guard), 0, scale)
+                    let balance = convert(entry.balance(slots, clock, guard), 0, scale);
+                    let mut copy = State::new(balance, *max_waiters);
+                    if let Some(promoted) = entry.promoted(guard) {
+                        copy.line = promoted.state.line.likeness();
+                    }
+                    return op(copy.cell()).expect(NEVER_RETIRED);
                 }
                 Some(entry) => {
                     return op(self.promote(shard, entry, guard).state.cell())

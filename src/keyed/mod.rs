@@ -133,7 +133,8 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
 
     /// This limiter with room for `max_keys`, in place of 10 million. Past that, a request on a new
     /// key is refused with [`Reason::TooManyKeys`](crate::Reason::TooManyKeys), and known keys go
-    /// on as before. A charge, a pause or a lowered balance is still recorded.
+    /// on as before. A charge, a pause or a lowered balance is still recorded, and `check`
+    /// answers as if there were room.
     ///
     /// ```
     /// # use tokenwell::{KeyedLimiter, Reason};

@@ -64,6 +64,16 @@ impl Line {
         }
     }
 
+    /// A line that holds back from takers what this one does now, with nobody in it.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn likeness(&self) -> Self {
+        Self {
+            reserved: AtomicU64::new(self.reserved()),
+            paused_until: AtomicU64::new(self.paused_until.load(Ordering::Relaxed)),
+            ..Self::new(self.max_waiters)
+        }
+    }
+
     /// Whether nobody waits and no pause is set.
     #[inline(always)]
     pub(crate) fn is_open(&self) -> bool {

@@ -174,6 +174,28 @@ fn a_key_has_one_balance_whatever_quota_its_calls_pass() {
 }
 
 #[test]
+fn a_check_under_another_quota_sees_the_pause_and_the_waiters() {
+    let (limiter, _) = keyed::<u64>("1/s burst 10");
+    let pro = quota("100/s");
+    limiter.bucket(&1).pause_for(secs(5.0));
+    assert_eq!(limiter.bucket_with(&1, pro).check(1).unwrap_err().retry_after(), Some(secs(5.0)));
+
+    let free = limiter.bucket(&2);
+    free.set_available(4);
+    race(2, |thread| match thread {
+        0 => assert!(free.acquire_blocking(6).is_ok()),
+        _ => {
+            while free.check(1).is_ok() {
+                std::thread::yield_now();
+            }
+            let verdict = limiter.bucket_with(&2, pro).check(1);
+            free.refund(2);
+            assert_eq!(verdict.unwrap_err().reason(), Reason::TooFewTokens);
+        }
+    });
+}
+
+#[test]
 fn a_new_quota_keeps_balances_and_fills_full_keys() {
     let (limiter, clock) = keyed::<u64>("1/s burst 10");
     (0..2000).for_each(|key| limiter.bucket(&key).charge(key % 20 + 1));
