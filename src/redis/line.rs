@@ -1,14 +1,14 @@
 //! The order among this process's waiters: one line for each bucket, or list of buckets.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
 
 use ahash::AHashMap;
 use tokio::sync::Notify;
 
-use super::lock;
+use crate::sync::{Mutex, lock};
 
 #[derive(Default)]
 pub(super) struct Lines {

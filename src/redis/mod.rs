@@ -35,8 +35,6 @@ mod script;
 mod store;
 mod wait;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use all_of::{AllOf, Cost};
 pub use blocking::BlockingLimiter;
 pub use bucket::RedisBucket;
@@ -47,8 +45,3 @@ pub use store::{RedisStore, StoreBuilder};
 
 /// The longest key, in bytes.
 pub const MAX_KEY_BYTES: usize = 1024;
-
-/// No user code runs under these locks, and none is left half updated, so poison means nothing.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -5,7 +5,7 @@
 //! While the server is down a mender task dials it, and calls fail at once.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -19,9 +19,9 @@ use tokio::time::{Instant, sleep, timeout};
 use super::dial::Target;
 use super::error::{Error, Outage};
 use super::exchange::{self, Fault, Health, Reply};
-use super::lock;
 use super::router::{Router, Settings};
 use super::script::{MAX_STEPS, Run, Step};
+use crate::sync::{Mutex, MutexGuard, lock};
 
 /// Batches in flight. With two, the server works on one while callers refill the other.
 const WINDOW: usize = 2;

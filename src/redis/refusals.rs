@@ -1,11 +1,11 @@
 //! Recent refusals, so that a flood on an empty bucket does not reach the server.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::key::Parts;
 use super::level::{Level, Terms};
-use super::lock;
 use crate::clock::Clock;
+use crate::sync::{Mutex, lock};
 
 /// How long a reply is trusted, and so how late another process's refund can be seen.
 const TRUST_NANOS: u64 = 50_000_000;
