@@ -25,7 +25,7 @@ impl<C: Clock, S: Storage> Limit for TokenBucket<C, S> {
     }
 
     fn take(&self, n: u64) -> Taken {
-        self.storage.visit(&self.clock, Access::Take(Err), |cell| {
+        self.storage.visit(Access::Take(Err), |cell| {
             cell.take(&self.clock, n, |before, step| step.map(|verdict| Ok((verdict?, before))))
         })
     }
@@ -101,12 +101,9 @@ impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
             limit.check(tokens).err().map(|denied| denied.of_limit(index))
         };
         // The first limit needs no check, since nothing has been taken yet if it refuses.
-        let Some(refusing) = (1..costs.len()).find(|index| refusal(*index).is_some()) else {
-            return take_from(costs, 0);
-        };
-        let refusals = [0].into_iter().chain(refusing..costs.len()).filter_map(refusal);
-        match refusals.reduce(|worst, denied| denied.or_longer(Some(worst))) {
-            Some(denied) => Err(denied),
+        let others = (1..costs.len()).filter_map(refusal);
+        match others.reduce(|worst, denied| denied.or_longer(Some(worst))) {
+            Some(denied) => Err(denied.or_longer(refusal(0))),
             None => take_from(costs, 0),
         }
     }

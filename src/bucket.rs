@@ -110,7 +110,6 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     #[inline]
     pub fn try_acquire(&self, n: u64) -> Result<Granted, Denied> {
         self.storage.visit(
-            &self.clock,
             Access::Take(Err),
             #[inline(always)]
             move |cell| cell.take(&self.clock, n, |_, step| step),
@@ -128,9 +127,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn check(&self, n: u64) -> Result<Granted, Denied> {
-        self.storage.visit(&self.clock, Access::Read, |cell| {
-            cell.take(&self.clock, n, |_, step| step.dry_run())
-        })
+        self.storage.visit(Access::Read, |cell| cell.take(&self.clock, n, |_, step| step.dry_run()))
     }
 
     /// Takes as many whole tokens as are at hand, up to `n`, and returns how many.
@@ -144,7 +141,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     #[inline]
     #[must_use = "the tokens are spent"]
     pub fn try_acquire_up_to(&self, n: u64) -> u64 {
-        self.storage.visit(&self.clock, Access::Take(|_| 0), |cell| cell.take_up_to(&self.clock, n))
+        self.storage.visit(Access::Take(|_| 0), |cell| cell.take_up_to(&self.clock, n))
     }
 
     /// The balance now, with its fraction: negative in debt, and infinite if unlimited. It includes
@@ -161,9 +158,8 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn available(&self) -> f64 {
-        self.storage.visit(&self.clock, Access::Read, |cell| {
-            cell.update(&self.clock, |b| Step::Keep(b.tokens()))
-        })
+        self.storage
+            .visit(Access::Read, |cell| cell.update(&self.clock, |b| Step::Keep(b.tokens())))
     }
 
     /// The quota in force.
@@ -240,7 +236,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
 
     #[inline]
     pub(crate) fn adjust(&self, verb: impl Fn(Balance) -> Step<()>) {
-        self.storage.visit(&self.clock, Access::Adjust, |cell| cell.adjust(&self.clock, &verb));
+        self.storage.visit(Access::Adjust, |cell| cell.adjust(&self.clock, &verb));
     }
 }
 

@@ -5,7 +5,6 @@ use std::ops::Deref;
 
 use crossbeam_utils::CachePadded;
 
-use crate::clock::Clock;
 use crate::quota::Quota;
 use crate::state::{Cell, NEVER_RETIRED, Outcome, State};
 use crate::sync::{Mutex, lock};
@@ -14,15 +13,10 @@ use crate::verdict::Denied;
 /// The storage of a bucket. It cannot be named or implemented outside this crate.
 pub trait Storage: Sync {
     /// Runs `op` on the bucket's word, again if that was retired.
-    fn visit<T>(
-        &self,
-        clock: &impl Clock,
-        access: Access<T>,
-        op: impl Fn(Cell<'_>) -> Outcome<T>,
-    ) -> T;
+    fn visit<T>(&self, access: Access<T>, op: impl Fn(Cell<'_>) -> Outcome<T>) -> T;
 
     /// The bucket as a whole state, which can be waited on. It fails only if `may_refuse`.
-    fn pin(&self, clock: &impl Clock, may_refuse: bool) -> Result<Pinned<'_>, Denied>;
+    fn pin(&self, may_refuse: bool) -> Result<Pinned<'_>, Denied>;
 
     fn quota(&self) -> Quota;
 }
@@ -68,11 +62,11 @@ pub struct Own {
 
 impl Storage for Own {
     #[inline(always)]
-    fn visit<T>(&self, _: &impl Clock, _: Access<T>, op: impl Fn(Cell<'_>) -> Outcome<T>) -> T {
+    fn visit<T>(&self, _: Access<T>, op: impl Fn(Cell<'_>) -> Outcome<T>) -> T {
         op(self.state.cell()).expect(NEVER_RETIRED).0
     }
 
-    fn pin(&self, _: &impl Clock, _: bool) -> Result<Pinned<'_>, Denied> {
+    fn pin(&self, _: bool) -> Result<Pinned<'_>, Denied> {
         Ok(Pinned::Own(&self.state))
     }
 

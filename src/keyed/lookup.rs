@@ -40,12 +40,7 @@ where
     Q: BorrowedKey<K> + ?Sized,
 {
     #[inline(always)]
-    fn visit<T>(
-        &self,
-        _: &impl Clock,
-        access: Access<T>,
-        op: impl Fn(Cell<'_>) -> Outcome<T>,
-    ) -> T {
+    fn visit<T>(&self, access: Access<T>, op: impl Fn(Cell<'_>) -> Outcome<T>) -> T {
         let Self { limiter, key, quota } = *self;
         let hash = limiter.map.hash(key);
         let guard = &crossbeam_epoch::pin();
@@ -66,7 +61,7 @@ where
         out
     }
 
-    fn pin(&self, clock: &impl Clock, may_refuse: bool) -> Result<Pinned<'_>, Denied> {
+    fn pin(&self, may_refuse: bool) -> Result<Pinned<'_>, Denied> {
         let (hash, guard) = (self.limiter.map.hash(self.key), &crossbeam_epoch::pin());
         loop {
             let mut shard = self.limiter.map.lock(shard_of(hash), guard);
@@ -74,7 +69,7 @@ where
             if let Some(entry) = entry.filter(|entry| !entry.is_gone()) {
                 return Ok(Pinned::Key(self.promote(shard, entry, guard)));
             }
-            let now = clock.now_nanos();
+            let now = self.limiter.clock.now_nanos();
             let full = Balance::full(
                 *shard.generation(),
                 self.limiter.slots.get(*shard.generation()),

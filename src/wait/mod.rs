@@ -220,7 +220,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// # Ok::<(), tokenwell::QuotaError>(())
     /// ```
     pub fn pause_for(&self, duration: Duration) {
-        if let Ok(state) = self.storage.pin(&self.clock, false) {
+        if let Ok(state) = self.storage.pin(false) {
             state.pause_for(&self.clock, nanos(duration));
         }
     }
@@ -233,7 +233,6 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
         keep: impl Fn(Granted, Balance) -> T + Copy,
     ) -> Option<Result<T, Denied>> {
         self.storage.visit(
-            &self.clock,
             Access::Take(|denied| Some(Err(denied))),
             #[inline(always)]
             move |cell| {
@@ -255,7 +254,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     }
 
     pub(crate) fn seat(&self, ticket: Ticket, n: u64, wait: Wait) -> Result<Seat<'_>, Denied> {
-        Ok(Seat::new(self.storage.pin(&self.clock, true)?, &self.clock, ticket, n, wait))
+        Ok(Seat::new(self.storage.pin(true)?, &self.clock, ticket, n, wait))
     }
 
     fn block_for(&self, n: u64, wait: Wait) -> Taken {
