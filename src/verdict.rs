@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::scale::Pace;
+use crate::quota::Pace;
 
 pub(crate) type Verdict = Result<Granted, Denied>;
 

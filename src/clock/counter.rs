@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use crossbeam_utils::CachePadded;
 
-use super::{Clock, StdClock};
+use super::source::Clock;
+use super::system::StdClock;
 
 /// How long the counter is trusted after a reading of the OS's clock, in nanoseconds.
 const WINDOW: i64 = 1 << 18;

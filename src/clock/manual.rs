@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::{Clock, nanos};
+use super::source::{Clock, nanos};
 use crate::sync::{AtomicU64, Mutex, Ordering, lock};
 
 /// A clock that moves only when told to. Clones share one time.
@@ -21,10 +21,10 @@ use crate::sync::{AtomicU64, Mutex, Ordering, lock};
 /// # Ok::<(), tokenwell::QuotaError>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct ManualClock(Arc<Shared>);
+pub struct ManualClock(Arc<Dial>);
 
 #[derive(Debug, Default)]
-struct Shared {
+struct Dial {
     /// Relaxed throughout: it guards no other memory, and only grows.
     now: AtomicU64,
     /// Also held while `now` moves, so that no alarm is set just after its time has come.

@@ -9,10 +9,9 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::JoinHandle;
 
-use super::{Paid, Throttled};
-use crate::bucket::TokenBucket;
+use super::blocking::{Paid, Throttled};
 use crate::clock::{Clock, DefaultClock};
-use crate::wait::fit;
+use crate::local::{TokenBucket, fit};
 
 /// Tokens that a stream has left unused for this many nanoseconds are given back and asked for
 /// again, so that streams which resume together do not burst.

@@ -8,8 +8,9 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::{Cause, Quota, QuotaError, Written};
-use crate::scale::YEAR;
+use super::definition::{Quota, Written};
+use super::error::{Cause, QuotaError};
+use super::scale::YEAR;
 
 const MAX_TEXT: usize = 200;
 const SECOND: u128 = 1_000_000_000;

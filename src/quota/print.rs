@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use super::definition::{Quota, Written};
 use super::parse::UNITS;
-use super::{Quota, Written};
 
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

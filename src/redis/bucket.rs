@@ -13,8 +13,7 @@ use super::level::Terms;
 use super::limiter::RedisLimiter;
 use super::script::{Answer, Op, Step, Verb};
 use super::store::Shared;
-use crate::quota::Quota;
-use crate::scale::YEAR;
+use crate::quota::{Quota, YEAR};
 use crate::verdict::Granted;
 use crate::wait::Wait;
 

@@ -8,8 +8,7 @@ use super::bucket::RedisBucket;
 use super::error::Error;
 use super::script::{Op, Verb};
 use crate::KeyedLimiter;
-use crate::quota::Quota;
-use crate::scale::YEAR;
+use crate::quota::{Quota, YEAR};
 use crate::verdict::{Denied, Granted, Reason, Standing};
 
 /// What a limiter does with a call that ends in [`Error::Outage`]. Other errors always reach the

@@ -9,9 +9,9 @@ use super::fallback::{Fallback, OnOutage};
 use super::key;
 use super::level::Terms;
 use super::store::RedisStore;
-use crate::line::DEFAULT_MAX_WAITERS;
 use crate::quota::Quota;
 use crate::verdict::Granted;
+use crate::wait::DEFAULT_MAX_WAITERS;
 
 /// A token bucket for each key, kept in Redis and shared by every process that uses it.
 ///

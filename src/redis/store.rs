@@ -12,7 +12,7 @@ use super::dial::Target;
 use super::error::Error;
 use super::key::{self, check_name};
 use super::limiter::RedisLimiter;
-use super::line::Lines;
+use super::queue::Lines;
 use super::refusals::Refusals;
 use super::router::{Admitted, Router, Settings};
 use super::script::{Answer, Step};

@@ -7,9 +7,9 @@ use tokio::time::{Instant, sleep, timeout};
 use super::all_of::{Claim, Taken};
 use super::error::Error;
 use super::level::Level;
-use super::line::Seat;
+use super::queue::Seat;
 use crate::clock::nanos;
-use crate::scale::TIMER_SLACK;
+use crate::quota::TIMER_SLACK;
 use crate::verdict::{Denied, Granted, Reason};
 use crate::wait::Wait;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 
-use super::seat::{Seat, Taken, poll};
+use super::waiter::{Taken, Waiter, poll};
 
 struct Unpark(Thread);
 
@@ -15,10 +15,10 @@ impl Wake for Unpark {
     }
 }
 
-pub(crate) fn block_on(seats: &mut [Seat<'_>]) -> Taken {
+pub(crate) fn block_on(waiters: &mut [Waiter<'_>]) -> Taken {
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
     loop {
-        match poll(seats, &waker) {
+        match poll(waiters, &waker) {
             Break(taken) => return taken,
             Continue(Some(timer)) => thread::park_timeout(timer),
             Continue(None) => thread::park(),

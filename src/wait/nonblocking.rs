@@ -4,16 +4,16 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use super::seat::{Seat, Taken, poll, verdict};
-use crate::cas::out_of_line;
+use super::waiter::{Taken, Waiter, poll, verdict};
 use crate::verdict::Verdict;
+use crate::word::out_of_line;
 
-pub(crate) async fn wait_on(seats: &mut [Seat<'_>]) -> Taken {
+pub(crate) async fn wait_on(waiters: &mut [Waiter<'_>]) -> Taken {
     // Boxed, as only the next in line and those with a deadline ever have one.
     let mut sleep = None;
     std::future::poll_fn(|context| {
         loop {
-            sleep = match poll(seats, context.waker()) {
+            sleep = match poll(waiters, context.waker()) {
                 Break(taken) => return Poll::Ready(taken),
                 Continue(timer) => timer.map(|timer| Box::pin(tokio::time::sleep(timer))),
             };
@@ -27,7 +27,7 @@ pub(crate) async fn wait_on(seats: &mut [Seat<'_>]) -> Taken {
 
 /// The verdict of `at_hand` if it has one, or else of `wait`. An `async fn` would do the same, but
 /// its poll is not inlined, and handing a verdict back from it costs half as much as the decision.
-pub(super) struct AtHandOr<A, W, F> {
+pub(crate) struct AtHandOr<A, W, F> {
     at_hand: A,
     wait: W,
     /// Boxed, so that the future is small while tokens are at hand.
@@ -36,7 +36,7 @@ pub(super) struct AtHandOr<A, W, F> {
 
 impl<A, W, F> AtHandOr<A, W, F> {
     #[inline(always)]
-    pub(super) fn new(at_hand: A, wait: W) -> Self {
+    pub(crate) fn new(at_hand: A, wait: W) -> Self {
         Self { at_hand, wait, waiting: None }
     }
 }

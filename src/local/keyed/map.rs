@@ -12,11 +12,12 @@ use crossbeam_epoch::Guard;
 use crossbeam_utils::CachePadded;
 
 use super::entry::Entry;
-use super::linger::Flood;
+use super::flood::Flood;
+use super::garbage;
+use super::key::OwnedKey;
 use super::table::Table;
-use crate::slots::Slots;
 use crate::sync::{AtomicPtr, AtomicUsize, Mutex, MutexGuard, Ordering, lock, try_lock};
-use crate::word::Word;
+use crate::word::{Slots, Word};
 
 /// A rebuild copies one shard, so their number bounds the slowest call.
 pub(super) const SHARDS: usize = if cfg!(tokenwell_loom) { 2 } else { 512 };
@@ -126,7 +127,7 @@ pub(super) struct Shard<'g, K, S> {
     guard: &'g Guard,
 }
 
-impl<'g, K: super::OwnedKey, S: BuildHasher> Shard<'g, K, S> {
+impl<'g, K: OwnedKey, S: BuildHasher> Shard<'g, K, S> {
     fn table(&self) -> Option<&'g Table<K>> {
         self.map.table(self.index, self.guard)
     }
@@ -239,7 +240,7 @@ impl<'g, K: super::OwnedKey, S: BuildHasher> Shard<'g, K, S> {
             // Unlike a raw pointer, this may be sent to the thread that frees it.
             let old = std::sync::atomic::AtomicPtr::new(old);
             // SAFETY: new readers cannot reach the table, and this waits for the others.
-            super::defer(self.guard, move || drop(unsafe { Box::from_raw(old.into_inner()) }));
+            garbage::defer(self.guard, move || drop(unsafe { Box::from_raw(old.into_inner()) }));
             self.guard.flush();
         }
     }

@@ -14,14 +14,14 @@ const GROUP: usize = 8;
 const LOW_BITS: u64 = u64::MAX / 0xff;
 const HIGH_BITS: u64 = LOW_BITS << 7;
 
-struct Slot<K> {
+struct TableSlot<K> {
     entry: Entry,
     key: UnsafeCell<MaybeUninit<K>>,
 }
 
 pub(super) struct Table<K> {
     tags: Box<[AtomicU64]>,
-    groups: Box<[[Slot<K>; GROUP]]>,
+    groups: Box<[[TableSlot<K>; GROUP]]>,
     /// The table that this one's entries are moving to, or null.
     pub(super) next: AtomicPtr<Self>,
 }
@@ -46,9 +46,9 @@ fn tag(hash: u64) -> u64 {
 
 /// Starts loading a group's slots, so that its cache miss overlaps the one on its tags.
 #[inline(always)]
-fn prefetch<K>(_slots: &[Slot<K>; GROUP]) {
+fn prefetch<K>(_slots: &[TableSlot<K>; GROUP]) {
     #[cfg(target_arch = "x86_64")]
-    for slot in _slots.iter().step_by((64 / size_of::<Slot<K>>()).max(1)) {
+    for slot in _slots.iter().step_by((64 / size_of::<TableSlot<K>>()).max(1)) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: every x86-64 processor has SSE, and a prefetch changes nothing.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(slot).cast()) };
@@ -59,7 +59,8 @@ impl<K> Table<K> {
     /// An empty table whose [`room`](Self::room) is at least `keys`.
     pub(super) fn with_room(keys: usize) -> Self {
         let groups = (keys * 5).div_ceil(4 * GROUP).max(1);
-        let slot = |_| Slot { entry: Entry::gone(), key: UnsafeCell::new(MaybeUninit::uninit()) };
+        let slot =
+            |_| TableSlot { entry: Entry::gone(), key: UnsafeCell::new(MaybeUninit::uninit()) };
         Self {
             tags: (0..groups).map(|_| AtomicU64::new(0)).collect(),
             groups: (0..groups).map(|_| std::array::from_fn(slot)).collect(),

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::task::Waker;
 
-use crate::balance::Balance;
-use crate::scale::TIMER_SLACK;
+use crate::quota::TIMER_SLACK;
 use crate::verdict::{Denied, Reason};
+use crate::word::Balance;
 
 /// A place in every queue: the urgent lane first, then by arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -80,7 +80,7 @@ pub(crate) enum Turn {
 }
 
 #[derive(Debug)]
-struct Waiter {
+struct Queued {
     claim: Claim,
     /// `None` once woken, until it is polled again.
     waker: Option<Waker>,
@@ -91,9 +91,9 @@ struct Waiter {
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
     /// Waiters whose tokens are in the bucket. Each comes before all of `waiting`.
-    called: BTreeMap<Ticket, Waiter>,
+    called: BTreeMap<Ticket, Queued>,
     called_tokens: u128,
-    waiting: BTreeMap<Ticket, Waiter>,
+    waiting: BTreeMap<Ticket, Queued>,
     /// Waiters that a review took out of the queue, until they hear of it.
     refused: BTreeMap<Ticket, Denied>,
     /// By lane, over `called` and `waiting`.
@@ -127,7 +127,7 @@ impl Queue {
         }
         self.lengths[claim.ticket.lane()] += 1;
         self.tokens[claim.ticket.lane()] += u128::from(claim.tokens);
-        self.waiting.insert(claim.ticket, Waiter { claim, waker: None, alarm: u64::MAX });
+        self.waiting.insert(claim.ticket, Queued { claim, waker: None, alarm: u64::MAX });
     }
 
     /// Returns the waiter's waker, to drop outside the lock.

@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use crate::balance::{Balance, Step};
+use super::balance::{Balance, Step};
+use super::slots::{Loaded, Slots};
 use crate::clock::Clock;
-use crate::slots::{Loaded, Slots};
 use crate::sync::{AtomicU64, Ordering, per_thread};
 
 /// A refusal is narrow if `speed >> NARROW` units, or 16 µs of refill, would have turned it. No

@@ -4,14 +4,13 @@ use std::fmt;
 
 use crossbeam_utils::CachePadded;
 
-use crate::balance::{Balance, Step};
+use super::storage::{Access, Own, Storage};
 use crate::clock::{Clock, DefaultClock};
-use crate::line::DEFAULT_MAX_WAITERS;
 use crate::quota::Quota;
-use crate::state::State;
-use crate::storage::{Access, Own, Storage};
 use crate::sync::{Mutex, lock};
 use crate::verdict::{Denied, Granted};
+use crate::wait::{BucketState, DEFAULT_MAX_WAITERS};
+use crate::word::{Balance, Step};
 
 /// An exact, lock-free token bucket. It starts full, and refills without a thread or a timer.
 ///
@@ -64,7 +63,7 @@ impl<C: Clock> TokenBucket<C> {
     /// A full bucket on `clock`. [`ManualClock`](crate::ManualClock) has an example.
     pub fn with_clock(quota: Quota, clock: C) -> Self {
         let state =
-            State::new(Balance::full(0, quota.scale, clock.now_nanos()), DEFAULT_MAX_WAITERS);
+            BucketState::new(Balance::full(0, quota.scale, clock.now_nanos()), DEFAULT_MAX_WAITERS);
         Self { storage: Own { state: CachePadded::new(state), quota: Mutex::new(quota) }, clock }
     }
 
@@ -112,7 +111,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
         self.storage.visit(
             Access::Take(Err),
             #[inline(always)]
-            move |cell| cell.take(&self.clock, n, |_, step| step),
+            move |bucket| bucket.take(&self.clock, n, |_, step| step),
         )
     }
 
@@ -127,7 +126,8 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn check(&self, n: u64) -> Result<Granted, Denied> {
-        self.storage.visit(Access::Read, |cell| cell.take(&self.clock, n, |_, step| step.dry_run()))
+        self.storage
+            .visit(Access::Read, |bucket| bucket.take(&self.clock, n, |_, step| step.dry_run()))
     }
 
     /// Takes as many whole tokens as are at hand, up to `n`, and returns how many.
@@ -141,7 +141,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     #[inline]
     #[must_use = "the tokens are spent"]
     pub fn try_acquire_up_to(&self, n: u64) -> u64 {
-        self.storage.visit(Access::Take(|_| 0), |cell| cell.take_up_to(&self.clock, n))
+        self.storage.visit(Access::Take(|_| 0), |bucket| bucket.take_up_to(&self.clock, n))
     }
 
     /// The balance now, with its fraction: negative in debt, and infinite if unlimited. It includes
@@ -159,7 +159,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     #[inline]
     pub fn available(&self) -> f64 {
         self.storage
-            .visit(Access::Read, |cell| cell.update(&self.clock, |b| Step::Keep(b.tokens())))
+            .visit(Access::Read, |bucket| bucket.update(&self.clock, |b| Step::Keep(b.tokens())))
     }
 
     /// The quota in force.
@@ -236,7 +236,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
 
     #[inline]
     pub(crate) fn adjust(&self, verb: impl Fn(Balance) -> Step<()>) {
-        self.storage.visit(Access::Adjust, |cell| cell.adjust(&self.clock, &verb));
+        self.storage.visit(Access::Adjust, |bucket| bucket.adjust(&self.clock, &verb));
     }
 }
 

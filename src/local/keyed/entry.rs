@@ -13,15 +13,13 @@ use std::sync::Arc;
 
 use crossbeam_epoch::Guard;
 
+use super::garbage;
 use super::promoted::Promoted;
-use crate::balance::{Balance, Step};
 use crate::clock::Clock;
-use crate::quota::Quota;
-use crate::scale::Scale;
-use crate::slots::Slots;
-use crate::state::{Cell, NEVER_RETIRED, State};
+use crate::quota::{Quota, Scale};
 use crate::sync::{AtomicU64, Ordering};
-use crate::word::Word;
+use crate::wait::{BucketRef, BucketState, NEVER_RETIRED};
+use crate::word::{Balance, Slots, Step, Word};
 
 const GONE: Word = Word::retired(0);
 const MOVED: Word = Word::retired(1);
@@ -76,8 +74,8 @@ impl Entry {
 
     /// The entry as a live word. Verbs on it fail if it is not one.
     #[inline(always)]
-    pub(super) fn bare<'a>(&'a self, slots: &'a Slots) -> Cell<'a> {
-        Cell { word: &self.0, slots, state: None }
+    pub(super) fn bare<'a>(&'a self, slots: &'a Slots) -> BucketRef<'a> {
+        BucketRef { word: &self.0, slots, state: None }
     }
 
     #[inline]
@@ -93,8 +91,9 @@ impl Entry {
 
     /// The balance of a key that is present, in a shard whose lock is held.
     pub(super) fn balance(&self, slots: &Slots, clock: &impl Clock, guard: &Guard) -> Balance {
-        let cell = self.promoted(guard).map_or(self.bare(slots), |promoted| promoted.state.cell());
-        cell.update(clock, Step::Keep).expect(NEVER_RETIRED).0
+        let bucket =
+            self.promoted(guard).map_or(self.bare(slots), |promoted| promoted.state.bucket_ref());
+        bucket.update(clock, Step::Keep).expect(NEVER_RETIRED).0
     }
 
     /// The entry's own count, to clone or look at.
@@ -123,7 +122,7 @@ impl Entry {
                 return Arc::clone(&shared);
             }
             let balance = Balance::read(seen.in_generation(0), scale, clock.now_nanos());
-            let next = Self::word_for(Promoted::new(State::new(balance, max_waiters), None));
+            let next = Self::word_for(Promoted::new(BucketState::new(balance, max_waiters), None));
             if !self.replace(seen, next) {
                 // SAFETY: nobody else has seen `next`.
                 unsafe { release(next) };
@@ -163,12 +162,12 @@ impl Entry {
         std::sync::atomic::fence(Ordering::Acquire);
         let retire =
             |balance| if is_idle(balance) { Step::Write(GONE, true) } else { Step::Keep(false) };
-        if promoted.state.line.paused_for(now) > 0 || !promoted.state.update(&At(now), retire) {
+        if promoted.state.waiters.paused_for(now) > 0 || !promoted.state.update(&At(now), retire) {
             return false;
         }
         self.set(GONE);
         // SAFETY: the entry no longer points to the state, and this waits for those who saw it.
-        super::defer(guard, move || unsafe { release(seen) });
+        garbage::defer(guard, move || unsafe { release(seen) });
         true
     }
 

@@ -15,22 +15,22 @@
 
 use std::fmt;
 
-use crate::scale::YEAR;
+use crate::quota::YEAR;
 
 const TOKEN_BITS: u32 = 32;
 const TIMESTAMP_BITS: u32 = 30;
-const LINE_BITS: u32 = TIMESTAMP_BITS + TOKEN_BITS;
-const LINE: u64 = (1 << LINE_BITS) - 1;
+const SUM_BITS: u32 = TIMESTAMP_BITS + TOKEN_BITS;
+const SUM: u64 = (1 << SUM_BITS) - 1;
 
 /// How many generations name a quota (rule 5).
-pub(crate) const GENERATIONS: usize = (1 << (u64::BITS - LINE_BITS)) - 1;
+pub(crate) const GENERATIONS: usize = (1 << (u64::BITS - SUM_BITS)) - 1;
 
 /// The lowest balance that has not wrapped, negated (rule 4).
-const DEPTH: u64 = 1 << (LINE_BITS - 2);
+const DEPTH: u64 = 1 << (SUM_BITS - 2);
 
 // At under two units a nanosecond: ten years of debt and eight of stale clock fit below zero, and
 // ten years of capacity and thirty of idling fit above.
-const _: () = assert!(2 * 18 * YEAR < DEPTH && 2 * 40 * YEAR < LINE - DEPTH);
+const _: () = assert!(2 * 18 * YEAR < DEPTH && 2 * 40 * YEAR < SUM - DEPTH);
 
 /// One value of a bucket's atomic.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,40 +40,40 @@ impl Word {
     /// The word that holds `units` when the refill clock reads `produced`.
     #[inline]
     pub(crate) fn new(generation: usize, units: i64, produced: u64) -> Self {
-        let line = (units as u64).wrapping_add(DEPTH).wrapping_sub(produced);
-        Self((generation as u64) << LINE_BITS | line & LINE)
+        let sum = (units as u64).wrapping_add(DEPTH).wrapping_sub(produced);
+        Self((generation as u64) << SUM_BITS | sum & SUM)
     }
 
     /// A retired word that carries 62 bits of `payload`.
     #[cfg(feature = "keyed")]
     pub(crate) const fn retired(payload: u64) -> Self {
-        Self(!LINE | payload)
+        Self(!SUM | payload)
     }
 
     /// The same balance, for the same quota in another slot.
     #[cfg(feature = "keyed")]
     #[inline]
     pub(crate) fn in_generation(self, generation: usize) -> Self {
-        Self((generation as u64) << LINE_BITS | self.0 & LINE)
+        Self((generation as u64) << SUM_BITS | self.0 & SUM)
     }
 
     /// `None` unless the word is retired.
     #[cfg(feature = "keyed")]
     #[inline]
     pub(crate) fn payload(self) -> Option<u64> {
-        (self.generation() == GENERATIONS).then_some(self.0 & LINE)
+        (self.generation() == GENERATIONS).then_some(self.0 & SUM)
     }
 
     /// [`GENERATIONS`] if the word is retired.
     #[inline]
     pub(crate) fn generation(self) -> usize {
-        (self.0 >> LINE_BITS) as usize
+        (self.0 >> SUM_BITS) as usize
     }
 
     /// The balance when the refill clock reads `produced`, clamped to `ceiling`.
     #[inline]
     pub(crate) fn units(self, produced: u64, ceiling: i64) -> i64 {
-        let raised = self.0.wrapping_add(produced) & LINE;
+        let raised = self.0.wrapping_add(produced) & SUM;
         raised.min(ceiling as u64 + DEPTH) as i64 - DEPTH as i64
     }
 }

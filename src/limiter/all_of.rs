@@ -2,21 +2,18 @@
 
 use std::fmt;
 
-use crate::balance::Balance;
-use crate::bucket::TokenBucket;
 use crate::clock::Clock;
-use crate::line::Ticket;
-use crate::storage::{Access, Storage};
+use crate::local::{Access, Storage, TokenBucket};
 use crate::verdict::{Denied, Granted, Reason, Verdict};
-use crate::wait::seat::{Seat, Taken, verdict};
-use crate::wait::{Wait, blocking};
+use crate::wait::{Taken, Ticket, Wait, Waiter, blocking, verdict};
+use crate::word::Balance;
 
 /// A bucket with its clock and storage hidden, so that unlike ones fit in one list.
 trait Limit: Sync {
     fn check(&self, n: u64) -> Verdict;
     fn take(&self, n: u64) -> Taken;
     fn give_back(&self, n: u64, before: Balance);
-    fn seat(&self, ticket: Ticket, n: u64, wait: Wait) -> Result<Seat<'_>, Denied>;
+    fn waiter(&self, ticket: Ticket, n: u64, wait: Wait) -> Result<Waiter<'_>, Denied>;
 }
 
 impl<C: Clock, S: Storage> Limit for TokenBucket<C, S> {
@@ -25,8 +22,8 @@ impl<C: Clock, S: Storage> Limit for TokenBucket<C, S> {
     }
 
     fn take(&self, n: u64) -> Taken {
-        self.storage.visit(Access::Take(Err), |cell| {
-            cell.take(&self.clock, n, |before, step| step.map(|verdict| Ok((verdict?, before))))
+        self.storage.visit(Access::Take(Err), |bucket| {
+            bucket.take(&self.clock, n, |before, step| step.map(|verdict| Ok((verdict?, before))))
         })
     }
 
@@ -34,8 +31,8 @@ impl<C: Clock, S: Storage> Limit for TokenBucket<C, S> {
         self.adjust(|balance| balance.give_back(n, before));
     }
 
-    fn seat(&self, ticket: Ticket, n: u64, wait: Wait) -> Result<Seat<'_>, Denied> {
-        self.seat(ticket, n, wait)
+    fn waiter(&self, ticket: Ticket, n: u64, wait: Wait) -> Result<Waiter<'_>, Denied> {
+        self.waiter(ticket, n, wait)
     }
 }
 
@@ -138,8 +135,8 @@ impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
         if let Some(verdict) = self.at_hand() {
             return verdict;
         }
-        let (mut seats, indices) = self.seats(wait)?;
-        verdict(crate::wait::nonblocking::wait_on(&mut seats).await)
+        let (mut waiters, indices) = self.waiters(wait)?;
+        verdict(crate::wait::nonblocking::wait_on(&mut waiters).await)
             .map_err(|denied| reindex(denied, &indices))
     }
 
@@ -163,8 +160,8 @@ impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
     /// [`acquire_blocking`](Self::acquire_blocking) with a longest wait, or in the urgent lane.
     pub fn acquire_blocking_with(&self, wait: Wait) -> Result<Granted, Denied> {
         self.at_hand().unwrap_or_else(|| {
-            let (mut seats, indices) = self.seats(wait)?;
-            verdict(blocking::block_on(&mut seats)).map_err(|denied| reindex(denied, &indices))
+            let (mut waiters, indices) = self.waiters(wait)?;
+            verdict(blocking::block_on(&mut waiters)).map_err(|denied| reindex(denied, &indices))
         })
     }
 
@@ -175,22 +172,23 @@ impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
         }
     }
 
-    /// One seat for each bucket that has a cost, and the index under which it was first listed.
-    fn seats(&self, wait: Wait) -> Result<(Vec<Seat<'a>>, Vec<usize>), Denied> {
+    /// One waiter for each bucket that has a cost, and the index under which it was first listed.
+    fn waiters(&self, wait: Wait) -> Result<(Vec<Waiter<'a>>, Vec<usize>), Denied> {
         let ticket = Ticket::new(wait.urgent);
-        let (mut seats, mut indices) = (Vec::<Seat<'a>>::new(), Vec::new());
+        let (mut waiters, mut indices) = (Vec::<Waiter<'a>>::new(), Vec::new());
         for (index, cost) in self.0.as_ref().iter().enumerate().filter(|(_, cost)| cost.tokens > 0)
         {
-            let seat = cost.limit.seat(ticket, cost.tokens, wait).map_err(|d| d.of_limit(index))?;
-            match seats.iter_mut().find(|other| std::ptr::eq(&*other.state, &*seat.state)) {
+            let waiter =
+                cost.limit.waiter(ticket, cost.tokens, wait).map_err(|d| d.of_limit(index))?;
+            match waiters.iter_mut().find(|other| std::ptr::eq(&*other.state, &*waiter.state)) {
                 Some(twin) => twin.claim.tokens = twin.claim.tokens.saturating_add(cost.tokens),
                 None => {
-                    seats.push(seat);
+                    waiters.push(waiter);
                     indices.push(index);
                 }
             }
         }
-        Ok((seats, indices))
+        Ok((waiters, indices))
     }
 }
 

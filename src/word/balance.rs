@@ -1,8 +1,8 @@
 //! The verbs: pure functions from a balance to a new word and a result.
 
-use crate::scale::Scale;
+use super::packed::Word;
+use crate::quota::Scale;
 use crate::verdict::{Denied, Granted, Reason, Standing, Verdict};
-use crate::word::Word;
 
 /// What a verb asks of the CAS loop.
 pub(crate) enum Step<T> {

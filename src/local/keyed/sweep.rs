@@ -4,11 +4,11 @@ use std::hash::BuildHasher;
 
 use crossbeam_epoch::Guard;
 
-use super::linger::LINGER;
-use super::map::SHARDS;
-use super::{KeyedLimiter, OwnedKey};
-use crate::clock::Clock;
+use super::flood::LINGER;
+use super::key::OwnedKey;
+use super::map::{Map, SHARDS};
 use crate::sync::{AtomicU64, Mutex, Ordering, lock, try_lock};
+use crate::word::Slots;
 
 /// The least time between passes over all keys, in nanoseconds.
 const REST: u64 = 1_000_000_000;
@@ -36,48 +36,67 @@ impl Sweeper {
     pub(super) fn new(now: u64) -> Self {
         Self { due: AtomicU64::new(now.saturating_add(REST)), ..Self::default() }
     }
-}
 
-impl<K: OwnedKey, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// Takes a step of the pass if one is due. It waits for no lock.
     #[inline(always)]
-    pub(super) fn tidy(&self, now: u64, guard: &Guard) {
-        if now >= self.sweeper.due.load(Ordering::Relaxed) {
-            self.continue_pass(now, guard);
+    pub(super) fn tidy<K: OwnedKey, S: BuildHasher>(
+        &self,
+        map: &Map<K, S>,
+        slots: &Slots,
+        now: u64,
+        guard: &Guard,
+    ) {
+        if now >= self.due.load(Ordering::Relaxed) {
+            self.continue_pass(map, slots, now, guard);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn continue_pass(&self, now: u64, guard: &Guard) {
-        let Some(mut cursors) = try_lock(&self.sweeper.cursors) else { return };
-        let (shards, _) = self.step(cursors[0]..SHARDS, now, LINGER, guard);
+    fn continue_pass<K: OwnedKey, S: BuildHasher>(
+        &self,
+        map: &Map<K, S>,
+        slots: &Slots,
+        now: u64,
+        guard: &Guard,
+    ) {
+        let Some(mut cursors) = try_lock(&self.cursors) else { return };
+        let (shards, _) = self.step(map, slots, cursors[0]..SHARDS, now, LINGER, guard);
         cursors[0] = (cursors[0] + shards) % SHARDS;
         if cursors[0] == 0 {
-            let rest = REST.max(self.len() as u64 * REST_PER_KEY);
-            self.sweeper.due.store(now.saturating_add(rest), Ordering::Relaxed);
+            let rest = REST.max(map.len() as u64 * REST_PER_KEY);
+            self.due.store(now.saturating_add(rest), Ordering::Relaxed);
         }
     }
 
     /// At the limit of keys: looks for any that are full. Returns whether there is room now.
     #[cold]
-    pub(super) fn make_room(&self, guard: &Guard) -> bool {
-        let now = self.clock.now_nanos();
-        if now >= self.sweeper.crowded_due.load(Ordering::Relaxed) {
-            let mut cursors = lock(&self.sweeper.cursors);
-            let (shards, keys) = self.step(cursors[1]..cursors[1] + SHARDS, now, 0, guard);
+    pub(super) fn make_room<K: OwnedKey, S: BuildHasher>(
+        &self,
+        map: &Map<K, S>,
+        slots: &Slots,
+        now: u64,
+        max_keys: usize,
+        guard: &Guard,
+    ) -> bool {
+        if now >= self.crowded_due.load(Ordering::Relaxed) {
+            let mut cursors = lock(&self.cursors);
+            let (shards, keys) =
+                self.step(map, slots, cursors[1]..cursors[1] + SHARDS, now, 0, guard);
             cursors[1] = (cursors[1] + shards) % SHARDS;
-            if self.len() >= self.max_keys {
+            if map.len() >= max_keys {
                 let rest = (keys + shards) as u64 * CROWDED_REST_PER_KEY;
-                self.sweeper.crowded_due.store(now.saturating_add(rest), Ordering::Relaxed);
+                self.crowded_due.store(now.saturating_add(rest), Ordering::Relaxed);
             }
         }
-        self.len() < self.max_keys
+        map.len() < max_keys
     }
 
     /// Sweeps the first few of `shards`, and returns how many shards and keys that was.
-    fn step(
+    fn step<K: OwnedKey, S: BuildHasher>(
         &self,
+        map: &Map<K, S>,
+        slots: &Slots,
         shards: std::ops::Range<usize>,
         now: u64,
         linger: u64,
@@ -90,10 +109,10 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
             }
             swept += 1;
             if let Some(mut shard) =
-                self.map.table(index, guard).and_then(|_| self.map.try_lock(index, guard))
+                map.table(index, guard).and_then(|_| map.try_lock(index, guard))
             {
                 keys += shard.used();
-                shard.evict(&self.slots, now, linger);
+                shard.evict(slots, now, linger);
                 shard.shrink();
             }
         }

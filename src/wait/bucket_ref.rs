@@ -1,70 +1,31 @@
-//! One bucket's state, and the verbs that must take account of those who wait on it.
+//! The verbs that do not wait, on a bucket that others may be waiting on.
 
-use crate::balance::{Balance, Step};
-use crate::cas;
+use super::state::BucketState;
 use crate::clock::Clock;
-use crate::line::Line;
-use crate::scale::Scale;
-use crate::slots::Slots;
 use crate::sync::AtomicU64;
 use crate::verdict::Verdict;
+use crate::word::{Balance, Slots, Step, cas};
 
-/// Everything that one bucket owns.
-#[derive(Debug)]
-pub struct State {
-    pub(crate) word: AtomicU64,
-    pub(crate) slots: Slots,
-    pub(crate) line: Line,
-}
-
-impl State {
-    /// A bucket that holds `balance`, which is in generation 0.
-    #[inline]
-    pub(crate) fn new(balance: Balance, max_waiters: u32) -> Self {
-        Self {
-            word: AtomicU64::new(balance.word().0),
-            slots: Slots::new(balance.scale),
-            line: Line::new(max_waiters),
-        }
-    }
-
+impl BucketState {
     #[inline(always)]
-    pub(crate) fn cell(&self) -> Cell<'_> {
-        Cell { word: &self.word, slots: &self.slots, state: Some(self) }
-    }
-
-    /// Runs `verb` on a state that is owned or pinned.
-    pub(crate) fn update<T>(&self, clock: &dyn Clock, verb: impl Fn(Balance) -> Step<T>) -> T {
-        cas::update(&self.word, &self.slots, clock, verb).expect(NEVER_RETIRED)
-    }
-
-    /// Moves to `scale`. The caller holds the setters' lock, and reviews the waiters after it.
-    pub(crate) fn rescale(
-        &self,
-        clock: &dyn Clock,
-        scale: Scale,
-        convert: fn(Balance, usize, Scale) -> Balance,
-    ) {
-        let generation = self.slots.stage(scale);
-        self.update(clock, |old| Step::Write(convert(old, generation, scale).word(), ()));
+    pub(crate) fn bucket_ref(&self) -> BucketRef<'_> {
+        BucketRef { word: &self.word, slots: &self.slots, state: Some(self) }
     }
 }
-
-pub(crate) const NEVER_RETIRED: &str = "a word that is owned, pinned or locked is not retired";
 
 /// A word and the quotas that it names.
 #[derive(Clone, Copy, Debug)]
-pub struct Cell<'a> {
+pub struct BucketRef<'a> {
     pub(crate) word: &'a AtomicU64,
     pub(crate) slots: &'a Slots,
     /// `None` for an ordinary key, which is a bare word that nobody waits on.
-    pub(crate) state: Option<&'a State>,
+    pub(crate) state: Option<&'a BucketState>,
 }
 
 /// A verb's result and the clock reading that it saw, or `None` if the word is retired.
 pub(crate) type Outcome<T> = Option<(T, u64)>;
 
-impl Cell<'_> {
+impl BucketRef<'_> {
     #[inline(always)]
     pub(crate) fn update<T>(
         self,
@@ -89,7 +50,7 @@ impl Cell<'_> {
         finish: impl Fn(Balance, Step<Verdict>) -> Step<T>,
     ) -> Outcome<T> {
         match self.state {
-            Some(state) if !state.line.is_open() => {
+            Some(state) if !state.waiters.is_open() => {
                 cas::out_of_line(move || Self::take_behind(state, clock, n, finish))
             }
             _ => self.update(
@@ -101,22 +62,25 @@ impl Cell<'_> {
     }
 
     fn take_behind<T>(
-        state: &State,
+        state: &BucketState,
         clock: &impl Clock,
         n: u64,
         finish: impl Fn(Balance, Step<Verdict>) -> Step<T>,
     ) -> Outcome<T> {
-        let line = &state.line;
-        state.cell().update(clock, |balance| {
-            finish(balance, balance.take_behind(n, line.reserved(), line.paused_for(balance.now)))
+        let waiters = &state.waiters;
+        state.bucket_ref().update(clock, |balance| {
+            finish(
+                balance,
+                balance.take_behind(n, waiters.reserved(), waiters.paused_for(balance.now)),
+            )
         })
     }
 
     #[inline]
     pub(crate) fn take_up_to(self, clock: &impl Clock, n: u64) -> Outcome<u64> {
         self.update(clock, move |balance| match self.state {
-            Some(state) if state.line.paused_for(balance.now) > 0 => Step::Keep(0),
-            state => balance.take_up_to(n, state.map_or(0, |state| state.line.reserved())),
+            Some(state) if state.waiters.paused_for(balance.now) > 0 => Step::Keep(0),
+            state => balance.take_up_to(n, state.map_or(0, |state| state.waiters.reserved())),
         })
     }
 
@@ -128,12 +92,12 @@ impl Cell<'_> {
         verb: impl Fn(Balance) -> Step<()>,
     ) -> Outcome<()> {
         let outcome = self.update(clock, move |balance| {
-            match self.state.map_or(0, |state| state.line.bank(balance.now)) {
+            match self.state.map_or(0, |state| state.waiters.bank(balance.now)) {
                 0 => verb(balance),
                 bank => verb(balance.banked(bank)),
             }
         });
-        if let Some(state) = self.state.filter(|state| state.line.reserved() > 0) {
+        if let Some(state) = self.state.filter(|state| state.waiters.reserved() > 0) {
             state.retime_waiters(clock);
         }
         outcome

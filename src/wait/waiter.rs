@@ -4,18 +4,19 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::task::Waker;
 use std::time::Duration;
 
-use super::Wait;
-use crate::balance::Balance;
+use super::options::Wait;
+use super::queue::{Claim, Ticket, Turn};
+use super::state::Pinned;
+use super::turns::Presence;
 use crate::clock::Clock;
-use crate::line::{Claim, Presence, Ticket, Turn};
-use crate::storage::Pinned;
 use crate::verdict::{Denied, Granted, Verdict};
+use crate::word::Balance;
 
 /// A grant, with the balance that it was taken from, so that it can be given back.
 pub(crate) type Taken = Result<(Granted, Balance), Denied>;
 
 /// A request's place at one limit. Dropping it gives the place up.
-pub(crate) struct Seat<'a> {
+pub(crate) struct Waiter<'a> {
     pub(crate) state: Pinned<'a>,
     clock: &'a dyn Clock,
     pub(crate) claim: Claim,
@@ -25,7 +26,7 @@ pub(crate) struct Seat<'a> {
     slept: bool,
 }
 
-impl<'a> Seat<'a> {
+impl<'a> Waiter<'a> {
     pub(crate) fn new(
         state: Pinned<'a>,
         clock: &'a dyn Clock,
@@ -66,25 +67,28 @@ impl<'a> Seat<'a> {
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         self.leave();
     }
 }
 
-/// Advances a request that has at least one seat. `Continue` holds the time after which to poll
+/// Advances a request that has at least one waiter. `Continue` holds the time after which to poll
 /// again if `waker` has not been woken.
-pub(super) fn poll(seats: &mut [Seat<'_>], waker: &Waker) -> ControlFlow<Taken, Option<Duration>> {
-    // A lone seat is nearly always woken because it has been called, so it need not ask first.
-    if matches!(seats, [Seat { presence: Presence::Queued, .. }])
-        && let Some(taken) = collect(seats)
+pub(super) fn poll(
+    waiters: &mut [Waiter<'_>],
+    waker: &Waker,
+) -> ControlFlow<Taken, Option<Duration>> {
+    // A lone waiter is nearly always woken because it has been called, so it need not ask first.
+    if matches!(waiters, [Waiter { presence: Presence::Queued, .. }])
+        && let Some(taken) = collect(waiters)
     {
         return Break(Ok(taken));
     }
     loop {
         let (mut longest, mut timer, mut refusal) = (0, u64::MAX, None);
-        for (index, seat) in seats.iter_mut().enumerate() {
-            match seat.turn(waker) {
+        for (index, waiter) in waiters.iter_mut().enumerate() {
+            match waiter.turn(waker) {
                 Ok((due_in, alarm_in)) => {
                     (longest, timer) = (longest.max(due_in), timer.min(alarm_in))
                 }
@@ -94,33 +98,35 @@ pub(super) fn poll(seats: &mut [Seat<'_>], waker: &Waker) -> ControlFlow<Taken, 
         if let Some(denied) = refusal {
             return Break(Err(denied));
         }
-        if seats.iter().any(|seat| seat.refill.is_none()) {
+        if waiters.iter().any(|waiter| waiter.refill.is_none()) {
             // Staying called holds up that limit's other users, so stay only where the rest is due
             // sooner than the claim refills. That always holds for the oldest request at its
             // slowest limit, so none starves.
-            let idle = |seat: &&mut Seat<'_>| seat.refill.is_some_and(|refill| refill < longest);
-            seats.iter_mut().filter(idle).for_each(Seat::leave);
+            let idle =
+                |waiter: &&mut Waiter<'_>| waiter.refill.is_some_and(|refill| refill < longest);
+            waiters.iter_mut().filter(idle).for_each(Waiter::leave);
             return Continue((timer < u64::MAX).then(|| Duration::from_nanos(timer)));
         }
-        if let Some(taken) = collect(seats) {
+        if let Some(taken) = collect(waiters) {
             return Break(Ok(taken));
         }
     }
 }
 
-/// Takes the tokens of every seat or of none.
-fn collect(seats: &mut [Seat<'_>]) -> Option<(Granted, Balance)> {
-    let (seat, rest) = seats.split_first_mut()?;
-    let (granted, before) = seat.state.collect(seat.clock, seat.claim, seat.slept)?;
-    seat.presence = Presence::Away;
+/// Takes the tokens of every waiter or of none.
+fn collect(waiters: &mut [Waiter<'_>]) -> Option<(Granted, Balance)> {
+    let (waiter, rest) = waiters.split_first_mut()?;
+    let (granted, before) = waiter.state.collect(waiter.clock, waiter.claim, waiter.slept)?;
+    waiter.presence = Presence::Away;
     if rest.is_empty() {
         return Some((granted, before));
     }
     let others = collect(rest);
     if others.is_none() {
-        seat.state
-            .cell()
-            .adjust(&seat.clock, |balance| balance.give_back(seat.claim.tokens, before));
+        waiter
+            .state
+            .bucket_ref()
+            .adjust(&waiter.clock, |balance| balance.give_back(waiter.claim.tokens, before));
     }
     Some((granted.or_tighter(others?.0), before))
 }

@@ -5,9 +5,9 @@
 //! slot that nobody was writing. It retries only when a setter has made progress, never because one
 //! has stalled.
 
-use crate::scale::Scale;
+use super::packed::{GENERATIONS, Word};
+use crate::quota::Scale;
 use crate::sync::{AtomicU64, Ordering, fence};
-use crate::word::{GENERATIONS, Word};
 
 const SHIFT_BITS: u32 = 6;
 
@@ -15,13 +15,13 @@ const SHIFT_BITS: u32 = 6;
 const STRIDE: u64 = GENERATIONS as u64 + 1;
 
 #[derive(Debug)]
-struct Slot {
+struct QuotaSlot {
     speed: AtomicU64,
     /// `[ capacity: 58 | shift: 6 ]`
     size: AtomicU64,
 }
 
-impl Slot {
+impl QuotaSlot {
     /// Relaxed: callers check `version` afterwards, or hold a lock that the setter takes.
     #[inline(always)]
     fn read(&self) -> Scale {
@@ -37,7 +37,7 @@ fn size(scale: Scale) -> u64 {
 #[derive(Debug)]
 pub(crate) struct Slots {
     version: AtomicU64,
-    slots: [Slot; GENERATIONS],
+    slots: [QuotaSlot; GENERATIONS],
 }
 
 /// What [`Slots::load`] found.
@@ -53,7 +53,7 @@ impl Slots {
     #[inline]
     pub(crate) fn new(scale: Scale) -> Self {
         let slot =
-            |_| Slot { speed: AtomicU64::new(scale.speed), size: AtomicU64::new(size(scale)) };
+            |_| QuotaSlot { speed: AtomicU64::new(scale.speed), size: AtomicU64::new(size(scale)) };
         Self { version: AtomicU64::new(0), slots: std::array::from_fn(slot) }
     }
 

@@ -4,8 +4,9 @@ use std::fmt;
 use std::hash::BuildHasher;
 use std::time::Duration;
 
+use super::key::OwnedKey;
+use super::limiter::KeyedLimiter;
 use super::map::SHARDS;
-use super::{KeyedLimiter, OwnedKey};
 use crate::clock::{Clock, nanos};
 use crate::quota::Quota;
 
@@ -69,7 +70,7 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
                 let (balance, promoted) =
                     (entry.balance(&self.slots, &self.clock, guard), entry.promoted(guard));
                 let paused_for =
-                    promoted.map_or(0, |promoted| promoted.state.line.paused_for(balance.now));
+                    promoted.map_or(0, |promoted| promoted.state.waiters.paused_for(balance.now));
                 (balance.units < balance.scale.full() || paused_for > 0).then(|| SavedKey {
                     key: key.clone(),
                     available: balance.tokens().min(f64::MAX),

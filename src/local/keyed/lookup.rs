@@ -7,19 +7,17 @@ use std::sync::Arc;
 use crossbeam_epoch::Guard;
 
 use super::entry::Entry;
+use super::key::{BorrowedKey, OwnedKey};
+use super::limiter::KeyedLimiter;
 use super::map::{Shard, shard_of};
-use super::promoted::Promoted;
-use super::{BorrowedKey, KeyedLimiter, OwnedKey, convert};
-use crate::balance::Balance;
-use crate::cas::out_of_line;
+use super::promoted::{Promoted, convert};
 use crate::clock::Clock;
-use crate::quota::Quota;
-use crate::scale::Scale;
-use crate::state::{Cell, NEVER_RETIRED, Outcome, State};
-use crate::storage::{Access, Pinned, Storage};
+use crate::local::storage::{Access, Storage};
+use crate::quota::{Quota, Scale};
 use crate::sync::Ordering;
 use crate::verdict::{Denied, Reason, Standing};
-use crate::word::Word;
+use crate::wait::{BucketRef, BucketState, NEVER_RETIRED, Outcome, Pinned};
+use crate::word::{Balance, Word, out_of_line};
 
 /// What a key that finds no room is told to wait, in nanoseconds.
 const RETRY_FOR_ROOM: u64 = 1_000_000_000;
@@ -40,7 +38,7 @@ where
     Q: BorrowedKey<K> + ?Sized,
 {
     #[inline(always)]
-    fn visit<T>(&self, access: Access<T>, op: impl Fn(Cell<'_>) -> Outcome<T>) -> T {
+    fn visit<T>(&self, access: Access<T>, op: impl Fn(BucketRef<'_>) -> Outcome<T>) -> T {
         let Self { limiter, key, quota } = *self;
         let hash = limiter.map.hash(key);
         let guard = &crossbeam_epoch::pin();
@@ -57,7 +55,7 @@ where
                 Self { limiter, key, quota }.visit_slowly(hash, entry.is_some(), guard, access, op)
             }),
         };
-        limiter.tidy(now, guard);
+        limiter.sweeper.tidy(&limiter.map, &limiter.slots, now, guard);
         out
     }
 
@@ -106,9 +104,13 @@ where
         &self,
         entry: &Entry,
         guard: &Guard,
-        op: &impl Fn(Cell<'_>) -> Outcome<T>,
+        op: &impl Fn(BucketRef<'_>) -> Outcome<T>,
     ) -> Outcome<T> {
-        op(entry.promoted(guard).filter(|promoted| promoted.is_under(self.quota))?.state.cell())
+        op(entry
+            .promoted(guard)
+            .filter(|promoted| promoted.is_under(self.quota))?
+            .state
+            .bucket_ref())
     }
 
     /// Follows a key that is promoted, or on its way to a new table, still with no lock.
@@ -116,7 +118,7 @@ where
         &self,
         hash: u64,
         guard: &Guard,
-        op: &impl Fn(Cell<'_>) -> Outcome<T>,
+        op: &impl Fn(BucketRef<'_>) -> Outcome<T>,
     ) -> Outcome<T> {
         for table in self.limiter.map.tables(shard_of(hash), guard) {
             let entry = table.find(hash, self.key)?;
@@ -135,7 +137,7 @@ where
         mut known: bool,
         guard: &Guard,
         access: Access<T>,
-        op: impl Fn(Cell<'_>) -> Outcome<T>,
+        op: impl Fn(BucketRef<'_>) -> Outcome<T>,
     ) -> (T, u64) {
         let KeyedLimiter { map, slots, clock, max_waiters, .. } = self.limiter;
         loop {
@@ -153,20 +155,20 @@ where
                 }
                 Some(entry) if matches!(access, Access::Read) => {
                     let balance = convert(entry.balance(slots, clock, guard), 0, scale);
-                    let mut copy = State::new(balance, *max_waiters);
+                    let mut copy = BucketState::new(balance, *max_waiters);
                     if let Some(promoted) = entry.promoted(guard) {
-                        copy.line = promoted.state.line.likeness();
+                        copy.waiters = promoted.state.waiters.snapshot();
                     }
-                    return op(copy.cell()).expect(NEVER_RETIRED);
+                    return op(copy.bucket_ref()).expect(NEVER_RETIRED);
                 }
                 Some(entry) => {
-                    return op(self.promote(shard, entry, guard).state.cell())
+                    return op(self.promote(shard, entry, guard).state.bucket_ref())
                         .expect(NEVER_RETIRED);
                 }
             };
             // The verb runs on a bucket of our own, which is stored only if the verb changed it.
-            let state = State::new(start, *max_waiters);
-            let done = op(state.cell()).expect(NEVER_RETIRED);
+            let state = BucketState::new(start, *max_waiters);
+            let done = op(state.bucket_ref()).expect(NEVER_RETIRED);
             // Relaxed: no other thread has it.
             let word = Word(state.word.load(Ordering::Relaxed));
             let generation = *shard.generation();
@@ -212,7 +214,11 @@ where
         drop(shard);
         let standing = Standing::timed(0, scale.capacity, RETRY_FOR_ROOM as i64);
         let denied = Denied::after(Reason::TooManyKeys, standing, RETRY_FOR_ROOM);
-        self.limiter.make_room(guard).then_some(()).ok_or(denied)
+        let KeyedLimiter { sweeper, map, slots, clock, max_keys, .. } = self.limiter;
+        sweeper
+            .make_room(map, slots, clock.now_nanos(), *max_keys, guard)
+            .then_some(())
+            .ok_or(denied)
     }
 
     /// Gives a key that is present a state of its own, under the quota of this call, and pins it.

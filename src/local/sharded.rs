@@ -14,14 +14,11 @@ use std::fmt;
 
 use crossbeam_utils::CachePadded;
 
-use crate::balance::{Balance, Step};
-use crate::cas;
 use crate::clock::{Clock, DefaultClock};
-use crate::quota::Quota;
-use crate::scale::Scale;
-use crate::slots::Slots;
+use crate::quota::{Quota, Scale};
 use crate::sync::{AtomicU64, Ordering, per_thread};
 use crate::verdict::{Denied, Granted, Standing, Verdict};
+use crate::word::{Balance, Slots, Step, cas};
 
 /// Stocks hold at most one part in this many of the capacity.
 const SHARE: u64 = 64;

@@ -1,58 +1,21 @@
 //! [`KeyedLimiter`]: a bucket for each key.
 
-mod entry;
-mod linger;
-mod lookup;
-mod map;
-mod promoted;
-mod saved;
-mod sweep;
-mod table;
-
-use std::borrow::Borrow;
 use std::fmt;
-use std::hash::{BuildHasher, Hash};
+use std::hash::BuildHasher;
 
-use lookup::Lookup;
-use map::{Map, SHARDS};
-pub(crate) use promoted::Promoted;
-pub use saved::{RestoreError, SavedKey};
-use sweep::Sweeper;
-
-use crate::balance::{Balance, Step};
-use crate::bucket::TokenBucket;
+use super::key::OwnedKey;
+use super::map::{Map, SHARDS};
+use super::promoted::convert;
+use super::sweep::Sweeper;
 use crate::clock::{Clock, DefaultClock};
-use crate::line::DEFAULT_MAX_WAITERS;
+#[cfg(doc)]
+use crate::local::TokenBucket;
 use crate::quota::Quota;
-use crate::scale::Scale;
-use crate::slots::Slots;
 use crate::sync::{Mutex, lock};
-use crate::verdict::{Denied, Granted};
+use crate::wait::DEFAULT_MAX_WAITERS;
+use crate::word::{Slots, Step};
 
 const DEFAULT_MAX_KEYS: usize = 10_000_000;
-
-/// What a [`KeyedLimiter`] needs of its keys. Every type with these traits has this one.
-pub trait OwnedKey: Hash + Eq + Clone + Send + Sync + 'static {}
-
-impl<K: Hash + Eq + Clone + Send + Sync + 'static> OwnedKey for K {}
-
-/// A borrowed form of the key type `K`, such as `str` for `String`, or `K` itself. Every type that
-/// can be turned into a `K` through [`ToOwned`] has this trait.
-pub trait BorrowedKey<K>: Hash + Eq + Sync {
-    /// The key to store, the first time that it is seen.
-    fn to_key(&self) -> K;
-}
-
-impl<K, Q: Hash + Eq + Sync + ToOwned<Owned: Into<K>> + ?Sized> BorrowedKey<K> for Q {
-    #[inline]
-    fn to_key(&self) -> K {
-        self.to_owned().into()
-    }
-}
-
-/// One key of a [`KeyedLimiter`], with all the verbs of a [`TokenBucket`] but `set_quota`.
-pub type KeyBucket<'a, K, Q = K, C = DefaultClock, S = ahash::RandomState> =
-    TokenBucket<&'a C, Lookup<'a, K, C, S, Q>>;
 
 /// A bucket for each user, API key or address.
 ///
@@ -78,14 +41,14 @@ pub type KeyBucket<'a, K, Q = K, C = DefaultClock, S = ahash::RandomState> =
 /// # Ok::<(), tokenwell::QuotaError>(())
 /// ```
 pub struct KeyedLimiter<K, C = DefaultClock, S = ahash::RandomState> {
-    map: Map<K, S>,
-    slots: Slots,
-    sweeper: Sweeper,
+    pub(super) map: Map<K, S>,
+    pub(super) slots: Slots,
+    pub(super) sweeper: Sweeper,
     /// The setters' lock, which takers never touch.
     quota: Mutex<Quota>,
-    max_keys: usize,
-    max_waiters: u32,
-    clock: C,
+    pub(super) max_keys: usize,
+    pub(super) max_waiters: u32,
+    pub(super) clock: C,
 }
 
 impl<K: OwnedKey> KeyedLimiter<K> {
@@ -161,66 +124,6 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
     #[must_use]
     pub fn with_max_waiters(self, max_waiters: u32) -> Self {
         Self { max_waiters, ..self }
-    }
-
-    /// [`TokenBucket::try_acquire`] on the bucket of `key`, which may be any borrowed form of `K`.
-    ///
-    /// # Errors
-    /// [`Denied`] says why and when to retry. Nothing was taken.
-    #[inline]
-    pub fn try_acquire<Q>(&self, key: &Q, n: u64) -> Result<Granted, Denied>
-    where
-        K: Borrow<Q>,
-        Q: BorrowedKey<K> + ?Sized,
-    {
-        self.bucket(key).try_acquire(n)
-    }
-
-    /// The bucket of `key`, for every other verb. Lending it costs nothing.
-    ///
-    /// ```
-    /// # use tokenwell::KeyedLimiter;
-    /// let logins = KeyedLimiter::<String>::new("5/h".parse()?);
-    /// logins.try_acquire("alice", 1)?;
-    /// logins.bucket("alice").refund(1); // the password was right
-    /// assert_eq!(logins.bucket("alice").available(), 5.0);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    #[inline]
-    pub fn bucket<'a, Q: ?Sized>(&'a self, key: &'a Q) -> KeyBucket<'a, K, Q, C, S> {
-        self.lend(key, None)
-    }
-
-    /// The bucket of `key` under its own `quota`, such as its plan's.
-    ///
-    /// A key has one balance. A call that names another quota than the last converts it, as
-    /// [`set_quota`](Self::set_quota) does, so pass the quota with every call: one without it
-    /// returns the key to the limiter's. `check` and `available` convert nothing. Such a key takes
-    /// about 200 more bytes until it is dropped; other keys are no larger for it.
-    ///
-    /// ```
-    /// # use tokenwell::{KeyedLimiter, Quota};
-    /// let limiter = KeyedLimiter::<String>::new(Quota::per_hour(10)?);
-    /// let pro = Quota::per_hour(1000)?;
-    /// assert_eq!(limiter.bucket_with("alice", pro).try_acquire(100)?.remaining(), 900);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    #[inline]
-    pub fn bucket_with<'a, Q: ?Sized>(
-        &'a self,
-        key: &'a Q,
-        quota: Quota,
-    ) -> KeyBucket<'a, K, Q, C, S> {
-        self.lend(key, Some(quota))
-    }
-
-    #[inline(always)]
-    fn lend<'a, Q: ?Sized>(
-        &'a self,
-        key: &'a Q,
-        quota: Option<Quota>,
-    ) -> KeyBucket<'a, K, Q, C, S> {
-        TokenBucket { clock: &self.clock, storage: Lookup { limiter: self, key, quota } }
     }
 
     /// Changes the quota of every key that has none of its own, as [`TokenBucket::set_quota`] does,
@@ -300,22 +203,5 @@ impl<K, C, S> fmt::Debug for KeyedLimiter<K, C, S> {
             .field("quota", &self.quota())
             .field("len", &self.len())
             .finish_non_exhaustive()
-    }
-}
-
-/// [`Balance::convert`] for a key. One that is full might have been dropped, so it stays full.
-fn convert(old: Balance, generation: usize, scale: Scale) -> Balance {
-    if old.units < old.scale.full() {
-        old.convert(generation, scale)
-    } else {
-        Balance::full(generation, scale, old.now)
-    }
-}
-
-/// Runs `free` once every guard that is pinned now has been dropped.
-fn defer(guard: &crossbeam_epoch::Guard, free: impl FnOnce() + Send + 'static) {
-    // Loom's types cannot be dropped after their model has ended, so its runs leak.
-    if cfg!(not(tokenwell_loom)) {
-        guard.defer(free);
     }
 }

@@ -1,19 +1,17 @@
 //! Where a [`TokenBucket`](crate::TokenBucket) keeps its word, so that a bucket that stands alone
 //! and a key of a keyed limiter share one set of verbs.
 
-use std::ops::Deref;
-
 use crossbeam_utils::CachePadded;
 
 use crate::quota::Quota;
-use crate::state::{Cell, NEVER_RETIRED, Outcome, State};
 use crate::sync::{Mutex, lock};
 use crate::verdict::Denied;
+use crate::wait::{BucketRef, BucketState, NEVER_RETIRED, Outcome, Pinned};
 
 /// The storage of a bucket. It cannot be named or implemented outside this crate.
 pub trait Storage: Sync {
     /// Runs `op` on the bucket's word, again if that was retired.
-    fn visit<T>(&self, access: Access<T>, op: impl Fn(Cell<'_>) -> Outcome<T>) -> T;
+    fn visit<T>(&self, access: Access<T>, op: impl Fn(BucketRef<'_>) -> Outcome<T>) -> T;
 
     /// The bucket as a whole state, which can be waited on. It fails only if `may_refuse`.
     fn pin(&self, may_refuse: bool) -> Result<Pinned<'_>, Denied>;
@@ -32,38 +30,18 @@ pub enum Access<T> {
     Adjust,
 }
 
-/// A [`State`] that cannot be retired while this is held.
-#[derive(Debug)]
-pub enum Pinned<'a> {
-    Own(&'a State),
-    #[cfg(feature = "keyed")]
-    Key(std::sync::Arc<crate::keyed::Promoted>),
-}
-
-impl Deref for Pinned<'_> {
-    type Target = State;
-
-    fn deref(&self) -> &State {
-        match self {
-            Self::Own(state) => state,
-            #[cfg(feature = "keyed")]
-            Self::Key(promoted) => &promoted.state,
-        }
-    }
-}
-
 /// The storage of a bucket that stands alone.
 #[derive(Debug)]
 pub struct Own {
-    pub(crate) state: CachePadded<State>,
+    pub(crate) state: CachePadded<BucketState>,
     /// The setters' lock, which takers never touch.
     pub(crate) quota: Mutex<Quota>,
 }
 
 impl Storage for Own {
     #[inline(always)]
-    fn visit<T>(&self, _: Access<T>, op: impl Fn(Cell<'_>) -> Outcome<T>) -> T {
-        op(self.state.cell()).expect(NEVER_RETIRED).0
+    fn visit<T>(&self, _: Access<T>, op: impl Fn(BucketRef<'_>) -> Outcome<T>) -> T {
+        op(self.state.bucket_ref()).expect(NEVER_RETIRED).0
     }
 
     fn pin(&self, _: bool) -> Result<Pinned<'_>, Denied> {

@@ -1,0 +1,66 @@
+//! The [`Clock`] trait.
+
+use std::task::Waker;
+use std::time::Duration;
+
+/// A source of monotonic time.
+///
+/// A clock that steps back delays grants and mints nothing, for steps of up to eight years (at
+/// rates up to 10^9 a second, and proportionally less above).
+///
+/// ```
+/// use std::time::Instant;
+/// use tokenwell::{Clock, Quota, TokenBucket};
+///
+/// struct SinceStart(Instant);
+///
+/// impl Clock for SinceStart {
+///     fn now_nanos(&self) -> u64 {
+///         self.0.elapsed().as_nanos() as u64
+///     }
+/// }
+///
+/// let bucket = TokenBucket::with_clock(Quota::per_second(5)?, SinceStart(Instant::now()));
+/// assert!(bucket.try_acquire(5).is_ok());
+/// # Ok::<(), tokenwell::QuotaError>(())
+/// ```
+pub trait Clock: Send + Sync {
+    /// Nanoseconds since any fixed origin.
+    fn now_nanos(&self) -> u64;
+
+    /// A reading that the processor cannot take ahead of earlier memory loads. Buckets use it to
+    /// confirm a narrow refusal. Only a clock on a raw cycle counter needs to override it.
+    #[inline]
+    fn now_nanos_ordered(&self) -> u64 {
+        self.now_nanos()
+    }
+
+    /// For a clock that does not follow real time: arranges to wake `waker` once the reading is at
+    /// least `nanos`, and returns `true`. The default returns `false`, and waiters set a timer.
+    fn wake_at(&self, nanos: u64, waker: &Waker) -> bool {
+        let _ = (nanos, waker);
+        false
+    }
+}
+
+impl<C: Clock + ?Sized> Clock for &C {
+    #[inline(always)]
+    fn now_nanos(&self) -> u64 {
+        C::now_nanos(self)
+    }
+
+    #[inline]
+    fn now_nanos_ordered(&self) -> u64 {
+        C::now_nanos_ordered(self)
+    }
+
+    fn wake_at(&self, nanos: u64, waker: &Waker) -> bool {
+        C::wake_at(self, nanos, waker)
+    }
+}
+
+/// `duration` in nanoseconds, saturating at 584 years.
+#[inline]
+pub(crate) fn nanos(duration: Duration) -> u64 {
+    u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
+}

@@ -1,0 +1,282 @@
+//! [`Quota`], its constructors and the limits that they check.
+
+use std::hash::{Hash, Hasher};
+use std::time::Duration;
+
+use super::error::{Cause, QuotaError};
+use super::fraction;
+use super::scale::{Scale, TIMER_SLACK, YEAR};
+
+const MAX_CAPACITY: u64 = 1_000_000_000_000_000;
+const MAX_TOKENS_PER_NANO: u128 = 1000;
+const MAX_REFILL_YEARS: u128 = 10;
+
+/// A bucket's capacity and refill rate.
+///
+/// A bucket starts full, so over a time `T` it admits up to `capacity + rate * T`. **Capacity N at
+/// N a minute lets 2N through in the first minute.** Where a provider bans you for more than N in
+/// a window, use [`Quota::at_most`].
+///
+/// | Limit | |
+/// |---|---|
+/// | Rate | 1 token a year (365.25 days) to 10^12 a second, any fraction between |
+/// | Capacity | 1 to 10^15, refilling from empty in at most 10 years |
+///
+/// Two quotas are equal if buckets behave alike under them, however they were written.
+///
+/// # As text
+/// A quota parses from text in any letter case and spacing, prints back as text, and with the
+/// feature `serde` is stored as that text. Without a `burst`, the capacity is the count, rounded
+/// down to at least 1.
+///
+/// ```
+/// use std::time::Duration;
+/// use tokenwell::Quota;
+///
+/// assert_eq!("100/s".parse(), Quota::per_second(100));
+/// assert_eq!("5 requests per minute".parse(), Quota::per_minute(5));
+/// assert_eq!("0.5/sec burst 10".parse(), Quota::new(10, 0.5));
+/// assert_eq!("1,000 / 15 min".parse(), Quota::per(1000, Duration::from_secs(900)));
+/// assert_eq!("unlimited".parse(), Ok(Quota::unlimited()));
+///
+/// let hard: Quota = "never more than 6,000 in any minute, burst 100".parse()?;
+/// assert_eq!(hard.to_string(), "at most 6000/min burst 100");
+/// # Ok::<(), tokenwell::QuotaError>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct Quota {
+    pub(crate) scale: Scale,
+    pub(super) written: Written,
+}
+
+/// A rate as the user gave it: `count / 10^decimals` every `period`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Written {
+    pub(super) count: u64,
+    pub(super) decimals: u8,
+    pub(super) period: Duration,
+    /// The count bounds every window of one period, burst included.
+    pub(super) hard: bool,
+}
+
+impl Quota {
+    /// A bucket of `capacity` that refills at `tokens_per_second`, and so admits up to
+    /// `capacity + tokens_per_second` in one second.
+    ///
+    /// The rate is read as the simplest fraction that rounds to it: `0.1` is exactly a tenth, and
+    /// `1.0 / 3.0` a third.
+    ///
+    /// # Errors
+    /// If the rate is not a positive number, or either value is outside the [limits](Quota).
+    ///
+    /// ```
+    /// # use tokenwell::Quota;
+    /// assert_eq!(Quota::new(125, 2.34)?.to_string(), "2.34/s burst 125");
+    /// assert!(Quota::new(10, f64::NAN).is_err());
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn new(capacity: u64, tokens_per_second: f64) -> Result<Self, QuotaError> {
+        // Wider than the limits, which `build` checks exactly, and narrow enough for `simplest`.
+        if !(1e-8..1e13).contains(&tokens_per_second) {
+            return Err(Cause::Rate(tokens_per_second).into());
+        }
+        let (tokens, seconds) = fraction::simplest(tokens_per_second);
+        let decimal = (0..=9).find_map(|decimals| {
+            let power = 10u64.pow(decimals.into());
+            let count = tokens.checked_mul(power / seconds).filter(|_| power % seconds == 0)?;
+            Some((count, decimals, 1))
+        });
+        let (count, decimals, seconds) = decimal.unwrap_or((tokens, 0, seconds));
+        Written { count, decimals, period: Duration::from_secs(seconds), hard: false }
+            .build(capacity)
+    }
+
+    /// A bucket of `tokens` that refills `tokens` every `period`, and so admits up to twice
+    /// `tokens` in one period.
+    ///
+    /// # Errors
+    /// If either value is zero, or the quota is outside the [limits](Quota).
+    ///
+    /// ```
+    /// # use {std::time::Duration, tokenwell::Quota};
+    /// assert_eq!(Quota::per(50, Duration::from_secs(10))?.tokens_per_second(), 5.0);
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn per(tokens: u64, period: Duration) -> Result<Self, QuotaError> {
+        Written { count: tokens, decimals: 0, period, hard: false }.build(tokens)
+    }
+
+    /// [`Quota::per`] second: up to twice `tokens` in one second.
+    ///
+    /// ```
+    /// assert_eq!(tokenwell::Quota::per_second(100), "100/s".parse());
+    /// ```
+    pub fn per_second(tokens: u64) -> Result<Self, QuotaError> {
+        Self::per(tokens, Duration::from_secs(1))
+    }
+
+    /// [`Quota::per`] minute: up to twice `tokens` in one minute.
+    ///
+    /// ```
+    /// assert_eq!(tokenwell::Quota::per_minute(100), "100/min".parse());
+    /// ```
+    pub fn per_minute(tokens: u64) -> Result<Self, QuotaError> {
+        Self::per(tokens, Duration::from_secs(60))
+    }
+
+    /// [`Quota::per`] hour: up to twice `tokens` in one hour.
+    ///
+    /// ```
+    /// assert_eq!(tokenwell::Quota::per_hour(100), "100/h".parse());
+    /// ```
+    pub fn per_hour(tokens: u64) -> Result<Self, QuotaError> {
+        Self::per(tokens, Duration::from_secs(3600))
+    }
+
+    /// [`Quota::per`] day: up to twice `tokens` in 24 hours.
+    ///
+    /// ```
+    /// assert_eq!(tokenwell::Quota::per_day(100), "100/day".parse());
+    /// ```
+    pub fn per_day(tokens: u64) -> Result<Self, QuotaError> {
+        Self::per(tokens, Duration::from_secs(86_400))
+    }
+
+    /// A provider's hard limit: never more than `limit` in any `window`, fixed or sliding, of which
+    /// `burst` may go at once.
+    ///
+    /// The capacity is `burst` and the rest arrives over the window, so a smaller burst leaves a
+    /// higher steady rate. The rate also allows for the 2 ms that waiters may make up after a late
+    /// timer.
+    ///
+    /// # Errors
+    /// If `burst` is not below `limit`, or the quota is outside the [limits](Quota).
+    ///
+    /// ```
+    /// # use {std::time::Duration, tokenwell::Quota};
+    /// let quota = Quota::at_most(6000, Duration::from_secs(60), 100)?;
+    /// assert!(100.0 + quota.tokens_per_second() * 60.0 < 6000.0);
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn at_most(limit: u64, window: Duration, burst: u64) -> Result<Self, QuotaError> {
+        Written { count: limit, decimals: 0, period: window, hard: true }.build(burst)
+    }
+
+    /// A quota that grants every request.
+    ///
+    /// ```
+    /// # use tokenwell::{Quota, TokenBucket};
+    /// assert!(TokenBucket::new(Quota::unlimited()).try_acquire(u64::MAX).is_ok());
+    /// ```
+    pub const fn unlimited() -> Self {
+        let written = Written { count: 0, decimals: 0, period: Duration::ZERO, hard: false };
+        Self { scale: Scale::UNLIMITED, written }
+    }
+
+    /// This quota with another capacity. The rate stays, except that a [hard limit](Quota::at_most)
+    /// keeps its limit instead. An unlimited quota stays unlimited.
+    ///
+    /// # Errors
+    /// If the result is outside the [limits](Quota).
+    ///
+    /// ```
+    /// # use tokenwell::Quota;
+    /// assert_eq!(Quota::per_second(10)?.with_capacity(15), Quota::new(15, 10.0));
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn with_capacity(self, capacity: u64) -> Result<Self, QuotaError> {
+        if self.is_unlimited() { Ok(self) } else { self.written.build(capacity) }
+    }
+
+    /// The most tokens that a bucket holds; `u64::MAX` if unlimited.
+    ///
+    /// ```
+    /// assert_eq!(tokenwell::Quota::per_minute(30)?.capacity(), 30);
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    #[inline]
+    pub fn capacity(&self) -> u64 {
+        if self.is_unlimited() { u64::MAX } else { self.scale.capacity }
+    }
+
+    /// The refill rate; infinite if unlimited.
+    ///
+    /// ```
+    /// assert_eq!(tokenwell::Quota::per_minute(30)?.tokens_per_second(), 0.5);
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn tokens_per_second(&self) -> f64 {
+        self.ratio().map_or(f64::INFINITY, |(tokens, nanos)| per_second(tokens, nanos))
+    }
+
+    /// Whether this is [`Quota::unlimited`].
+    ///
+    /// ```
+    /// assert!(tokenwell::Quota::unlimited().is_unlimited());
+    /// ```
+    #[inline]
+    pub fn is_unlimited(&self) -> bool {
+        self.scale.is_unlimited()
+    }
+
+    /// The exact rate as tokens every so many nanoseconds, not reduced. `None` if unlimited.
+    pub(crate) fn ratio(&self) -> Option<(u64, u128)> {
+        (!self.is_unlimited()).then(|| self.written.ratio(self.scale.capacity))
+    }
+}
+
+fn per_second(tokens: u64, nanos: u128) -> f64 {
+    match nanos % 1_000_000_000 {
+        0 => tokens as f64 / (nanos / 1_000_000_000) as f64,
+        _ => tokens as f64 * 1e9 / nanos as f64,
+    }
+}
+
+impl Written {
+    fn ratio(self, capacity: u64) -> (u64, u128) {
+        let nanos = self.period.as_nanos();
+        if self.hard {
+            (self.count - capacity, nanos + u128::from(TIMER_SLACK))
+        } else {
+            (self.count, nanos.saturating_mul(10u128.pow(self.decimals.into())))
+        }
+    }
+
+    /// Checks every limit. All constructors end here.
+    pub(super) fn build(self, capacity: u64) -> Result<Quota, QuotaError> {
+        if self.period.is_zero() {
+            return Err(Cause::ZeroPeriod.into());
+        } else if self.count == 0 {
+            return Err(Cause::Rate(0.0).into());
+        } else if self.hard && capacity >= self.count {
+            return Err(Cause::Burst { burst: capacity, limit: self.count }.into());
+        }
+        let (tokens, nanos) = self.ratio(capacity);
+        let yearly = u128::from(tokens) * u128::from(YEAR);
+        if nanos > yearly || u128::from(tokens).div_ceil(MAX_TOKENS_PER_NANO) > nanos {
+            Err(Cause::Rate(per_second(tokens, nanos)).into())
+        } else if !(1..=MAX_CAPACITY).contains(&capacity) {
+            Err(Cause::Capacity(capacity).into())
+        } else if nanos > MAX_REFILL_YEARS * yearly / u128::from(capacity) {
+            let years = capacity as f64 * nanos as f64 / yearly as f64;
+            Err(Cause::SlowRefill { capacity, years }.into())
+        } else {
+            Ok(Quota { scale: Scale::new(capacity, tokens, nanos), written: self })
+        }
+    }
+}
+
+impl PartialEq for Quota {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.scale == other.scale
+    }
+}
+
+impl Eq for Quota {}
+
+impl Hash for Quota {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.scale.hash(state);
+    }
+}

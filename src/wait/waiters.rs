@@ -1,0 +1,115 @@
+//! The line of waiters at one bucket.
+//!
+//! 1. A waiter holds no tokens. It is *called* when the balance covers it and all before it, and
+//!    takes its tokens itself, as it returns. So cancelling has nothing to undo, and the word alone
+//!    bounds what goes out at once.
+//! 2. Takers that do not wait leave `reserved` tokens alone, so they cannot starve the line.
+//! 3. While anyone waits, up to 2 ms of refill may pass the capacity (the *bank*), so that a late
+//!    timer costs no rate.
+//! 4. Whatever moves the balance, the quota or the pause settles the queue afterwards.
+
+use super::queue::{Queue, View};
+use crate::quota::TIMER_SLACK;
+use crate::sync::{AtomicU64, Mutex, Ordering};
+use crate::word::Balance;
+
+pub(crate) const DEFAULT_MAX_WAITERS: u32 = 1_000_000;
+
+/// The bank in nanoseconds, leaving a microsecond of the slack for rounding and clock error.
+pub(super) const BANK: u64 = TIMER_SLACK - 1000;
+
+/// How long a bank outlives its line, in nanoseconds. A lone caller in a loop leaves the line empty
+/// between its calls, and would otherwise lose the bank each time.
+pub(super) const GRACE: u64 = 10_000_000;
+
+/// The atomics mirror what is behind the lock, for takers that must not take it. All are Relaxed:
+/// a taker that misses a change is one that came before it. The exception is `reserved` in rule 4,
+/// which `BucketState::join` orders through the word.
+#[derive(Debug)]
+pub(crate) struct Waiters {
+    pub(super) reserved: AtomicU64,
+    /// Zero once a taker has seen it pass.
+    pub(super) paused_until: AtomicU64,
+    /// Until when a bank outlives its line; zero once a waiter has seen it end.
+    pub(super) grace_until: AtomicU64,
+    pub(crate) max_waiters: u32,
+    /// Made on first use: most buckets are never waited on.
+    pub(super) locked: Mutex<Option<Box<Locked>>>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Locked {
+    pub(super) queue: Queue,
+    pub(super) paused_until: u64,
+}
+
+impl Waiters {
+    #[inline]
+    pub(crate) fn new(max_waiters: u32) -> Self {
+        Self {
+            reserved: AtomicU64::new(0),
+            paused_until: AtomicU64::new(0),
+            grace_until: AtomicU64::new(0),
+            max_waiters,
+            locked: Mutex::new(None),
+        }
+    }
+
+    /// A line that holds back from takers what this one does now, with nobody in it.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn snapshot(&self) -> Self {
+        Self {
+            reserved: AtomicU64::new(self.reserved()),
+            paused_until: AtomicU64::new(self.paused_until.load(Ordering::Relaxed)),
+            ..Self::new(self.max_waiters)
+        }
+    }
+
+    /// Whether nobody waits and no pause is set.
+    #[inline(always)]
+    pub(crate) fn is_open(&self) -> bool {
+        self.reserved() | self.paused_until.load(Ordering::Relaxed) == 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn grace_until(&self) -> u64 {
+        self.grace_until.load(Ordering::Relaxed)
+    }
+
+    /// The tokens that waiters want.
+    #[inline(always)]
+    pub(crate) fn reserved(&self) -> u64 {
+        self.reserved.load(Ordering::Relaxed)
+    }
+
+    /// The nanoseconds of refill that may pass the capacity at `now` (rule 3).
+    #[inline]
+    pub(crate) fn bank(&self, now: u64) -> u64 {
+        if self.reserved() > 0 || now < self.grace_until() { BANK } else { 0 }
+    }
+
+    /// The nanoseconds of pause left. Clears one that is over, which reopens the fast path.
+    #[inline]
+    pub(crate) fn paused_for(&self, now: u64) -> u64 {
+        let until = self.paused_until.load(Ordering::Relaxed);
+        if (1..=now).contains(&until) {
+            // Failure means that a new pause was set, which must stay.
+            let _ =
+                self.paused_until.compare_exchange(until, 0, Ordering::Relaxed, Ordering::Relaxed);
+        }
+        until.saturating_sub(now)
+    }
+}
+
+impl Locked {
+    pub(super) fn view(&self, waiters: &Waiters, balance: Balance) -> View {
+        // What overflowed during a pause was not lost to a late timer.
+        let bank = waiters.bank(balance.now).min(balance.now.saturating_sub(self.paused_until));
+        let room = balance.ceiling(bank) as u64 >> balance.scale.shift;
+        View {
+            balance: balance.banked(bank),
+            room: if balance.scale.is_unlimited() { u64::MAX } else { room },
+            paused_for: self.paused_until.saturating_sub(balance.now),
+        }
+    }
+}
