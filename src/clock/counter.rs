@@ -189,7 +189,7 @@ mod tests {
     }
 
     #[test]
-    fn d3_a_counter_that_jumps_neither_takes_tokens_nor_mints_them() {
+    fn a_counter_that_jumps_neither_takes_tokens_nor_mints_them() {
         for jump in [-2 * DAY, -5 * DAY, -1_000_000, 1_000_000, 2 * DAY] {
             let machine = Machine::default();
             machine.os.advance(Duration::from_secs(1000));

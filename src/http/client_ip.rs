@@ -9,7 +9,7 @@ use http::{Extensions, HeaderMap, HeaderName, Request};
 use ipnet::IpNet;
 
 use super::address::Address;
-use super::error::{Cause, LayerError};
+use super::error::{BadSetting, LayerError};
 use super::hops;
 use super::refusal::Refusal;
 
@@ -103,7 +103,7 @@ impl Proxies {
     pub(super) fn trust(&mut self, text: &str) -> Result<(), LayerError> {
         let written = text.trim();
         let network = (written.parse().or_else(|_| written.parse::<IpAddr>().map(IpNet::from)))
-            .map_err(|_| Cause::NotANetwork(text.to_owned()))?;
+            .map_err(|_| BadSetting::NotANetwork(text.to_owned()))?;
         // Addresses are unmapped before they are compared, so networks must be too.
         let network = match (network, network.network().to_canonical()) {
             (IpNet::V6(mapped), v4 @ IpAddr::V4(_)) => {
@@ -112,7 +112,7 @@ impl Proxies {
             _ => network,
         };
         if network.prefix_len() == 0 {
-            return Err(Cause::TrustsEveryone(text.to_owned()).into());
+            return Err(BadSetting::TrustsEveryone(text.to_owned()).into());
         }
         self.trusted.push(network);
         Ok(())

@@ -17,7 +17,7 @@ use crate::verdict::Granted;
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Decision<'a> {
-    pub(super) claim: &'a Claim,
+    pub(super) asked: &'a Asked,
     /// `None` if exempt.
     pub(super) verdict: Option<Result<&'a Granted, &'a Refusal>>,
     pub(super) dry_run: bool,
@@ -25,7 +25,7 @@ pub struct Decision<'a> {
 
 /// What a request asked for.
 #[derive(Debug)]
-pub(super) struct Claim {
+pub(super) struct Asked {
     pub(super) rule: &'static str,
     pub(super) key: Option<Key>,
     pub(super) cost: u64,
@@ -35,7 +35,7 @@ impl<'a> Decision<'a> {
     /// The name that the request's [`Rule`](super::Rule) chose, or else the
     /// [layer's](super::RateLimitLayer::name).
     pub fn rule(&self) -> &'static str {
-        self.claim.rule
+        self.asked.rule
     }
 
     /// A label for metrics: `"granted"`, `"denied"`, `"exempt"`, `"outage"`, or `"invalid"` for any
@@ -53,12 +53,12 @@ impl<'a> Decision<'a> {
     /// The bucket that was asked; `None` if the request was exempt or had no key. A key from a
     /// header may be a secret.
     pub fn key(&self) -> Option<&'a Key> {
-        self.claim.key.as_ref()
+        self.asked.key.as_ref()
     }
 
     /// The tokens asked for; 0 if the request was exempt.
     pub fn cost(&self) -> u64 {
-        self.claim.cost
+        self.asked.cost
     }
 
     /// The grant, if tokens were taken.

@@ -12,17 +12,17 @@ use std::fmt;
 /// # Ok::<(), tokenwell::QuotaError>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LayerError(Cause);
+pub struct LayerError(BadSetting);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Cause {
+pub(super) enum BadSetting {
     NotANetwork(String),
     TrustsEveryone(String),
     Prefix(u8),
 }
 
-impl From<Cause> for LayerError {
-    fn from(cause: Cause) -> Self {
+impl From<BadSetting> for LayerError {
+    fn from(cause: BadSetting) -> Self {
         Self(cause)
     }
 }
@@ -30,16 +30,16 @@ impl From<Cause> for LayerError {
 impl fmt::Display for LayerError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Cause::NotANetwork(text) => write!(
+            BadSetting::NotANetwork(text) => write!(
                 f,
                 "the proxy {text:?} is not an address or a network, such as 192.0.2.7 or 10.0.0.0/8"
             ),
-            Cause::TrustsEveryone(text) => write!(
+            BadSetting::TrustsEveryone(text) => write!(
                 f,
                 "trusting {text:?} would let every client choose its own address; \
                  list only the proxies' networks"
             ),
-            Cause::Prefix(bits) => {
+            BadSetting::Prefix(bits) => {
                 write!(f, "an IPv6 prefix of {bits} bits is over the limit of 128")
             }
         }

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 
 use super::address::Address;
-use super::refusal::Refusal;
+use super::refusal::{MAX_KEY_TEXT, Refusal};
 
 pub(super) const DEFAULT_RULE: &str = "default";
 pub(super) const DEFAULT_IPV6_PREFIX: u8 = 64;
@@ -36,8 +36,8 @@ enum Owner {
 }
 
 impl Key {
-    /// The longest text, in bytes. Strangers write keys, and the limiter must store them.
-    pub const MAX_TEXT: usize = 512;
+    /// The longest text, in bytes.
+    pub const MAX_TEXT: usize = MAX_KEY_TEXT;
 
     /// The one key that all requests share when nothing tells them apart.
     pub const EVERYONE: Self = Self::of(Owner::Everyone);

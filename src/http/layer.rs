@@ -9,12 +9,13 @@ use http::{HeaderName, Response};
 use tower_layer::Layer;
 
 use super::decision::Decision;
-use super::error::{Cause, LayerError};
+use super::error::{BadSetting, LayerError};
 use super::limiter::Limiter;
 use super::rule::Rule;
-use super::service::{RateLimit, Shared};
+use super::service::{RateLimit, SharedSettings};
 use super::settings::Settings;
-use crate::{KeyedLimiter, Quota};
+use crate::local::keyed::KeyedLimiter;
+use crate::quota::Quota;
 
 /// Refuses requests over a limit, without calling the inner service. Every clone, route and
 /// connection shares the limit.
@@ -46,7 +47,7 @@ use crate::{KeyedLimiter, Quota};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RateLimitLayer {
-    settings: Shared,
+    settings: SharedSettings,
 }
 
 impl RateLimitLayer {
@@ -143,7 +144,7 @@ impl RateLimitLayer {
     /// ```
     pub fn ipv6_prefix(mut self, bits: u8) -> Result<Self, LayerError> {
         if bits > 128 {
-            return Err(Cause::Prefix(bits).into());
+            return Err(BadSetting::Prefix(bits).into());
         }
         self.settings().ipv6_prefix = bits;
         Ok(self)
@@ -245,7 +246,7 @@ impl RateLimitLayer {
 
     /// Earlier clones keep their settings, and still share the limiter.
     fn settings(&mut self) -> &mut Settings {
-        Shared::make_mut(&mut self.settings)
+        SharedSettings::make_mut(&mut self.settings)
     }
 }
 

@@ -5,12 +5,13 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::BoxFuture;
 use super::key::Key;
 use super::refusal::Refusal;
 use crate::quota::Quota;
 use crate::verdict::Granted;
 use crate::wait::Wait;
+
+pub(super) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// A limiter as layers and handlers see it: a [`TokenBucket`](crate::TokenBucket), which ignores
 /// the key, a [`KeyedLimiter<Key>`](crate::KeyedLimiter), a `RedisLimiter`, or an `Arc` of one.

@@ -5,9 +5,13 @@ use std::hash::BuildHasher;
 use super::key::Key;
 use super::limiter::{Answer, Limiter};
 use super::refusal::Refusal;
+use crate::clock::Clock;
+use crate::local::TokenBucket;
+use crate::local::keyed::KeyedLimiter;
+use crate::quota::Quota;
 #[cfg(feature = "redis")]
 use crate::redis;
-use crate::{Clock, KeyedLimiter, Quota, TokenBucket, Wait};
+use crate::wait::Wait;
 
 /// A key's bucket, under `$quota` if there is one. Both keyed limiters lend theirs by these names.
 macro_rules! bucket {

@@ -47,6 +47,3 @@ pub use refusal::Refusal;
 pub use rule::Rule;
 pub use service::{RateLimit, ResponseFuture};
 pub use wait::{WaitLayer, Waiting};
-
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
-type BoxFuture<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;

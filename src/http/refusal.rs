@@ -4,9 +4,12 @@ use std::fmt;
 
 use http::HeaderName;
 
-use super::BoxError;
-use super::key::Key;
 use crate::verdict::Denied;
+
+pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Strangers write keys, and the limiter must store them.
+pub(super) const MAX_KEY_TEXT: usize = 512;
 
 /// Why a request does not go on. Only [`Refusal::Denied`] is the limit itself.
 ///
@@ -34,7 +37,7 @@ pub enum Refusal {
     /// The header that holds the key is missing, empty, repeated or not UTF-8: 400, or gRPC
     /// status 3.
     BadKeyHeader(HeaderName),
-    /// The key is longer than [`Key::MAX_TEXT`]: 400, or gRPC status 3.
+    /// The key is longer than [`Key::MAX_TEXT`](super::Key::MAX_TEXT): 400, or gRPC status 3.
     KeyTooLong,
     /// The server did not say who is connected: 500, or gRPC status 13.
     NoPeerAddress,
@@ -57,7 +60,7 @@ impl fmt::Display for Refusal {
             Self::Outage(_) => f.write_str("the rate limiter is unavailable"),
             Self::BadKeyHeader(name) => write!(f, "send the header {name} once, with a text value"),
             Self::KeyTooLong => {
-                write!(f, "the rate limit key is over the limit of {} bytes", Key::MAX_TEXT)
+                write!(f, "the rate limit key is over the limit of {} bytes", MAX_KEY_TEXT)
             }
             Self::NoPeerAddress => f.write_str(
                 "the rate limiter has no peer address. With axum, serve \

@@ -13,7 +13,7 @@ use tower_service::Service;
 
 use super::address::Address;
 use super::body::ResponseBody;
-use super::decision::Claim;
+use super::decision::Asked;
 use super::headers::LimitHeaders;
 use super::limiter::{Answer, When};
 use super::rule::Rule;
@@ -21,14 +21,14 @@ use super::settings::Settings;
 
 /// axum clones a service for every request. The padding keeps the settings, which every thread
 /// reads, off the line of that reference count.
-pub(super) type Shared = Arc<CachePadded<Settings>>;
+pub(super) type SharedSettings = Arc<CachePadded<Settings>>;
 
 /// A service behind a [`RateLimitLayer`](super::RateLimitLayer). It is ready when the inner service
 /// is, and its errors are the inner service's: a refusal is a response.
 #[derive(Clone, Debug)]
 pub struct RateLimit<S> {
     pub(super) inner: S,
-    pub(super) settings: Shared,
+    pub(super) settings: SharedSettings,
 }
 
 impl<S, B, R> Service<Request<B>> for RateLimit<S>
@@ -48,23 +48,23 @@ where
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let settings = &self.settings;
         let client = settings.proxies.resolve(&mut request);
-        let mut claim = Claim { rule: settings.name, key: None, cost: 0 };
+        let mut asked = Asked { rule: settings.name, key: None, cost: 0 };
         // Two calls, so that the first is compiled for the rule that it knows.
         let answer = match &settings.rule {
-            None => settings.ask(Rule::new(), request.headers(), client, &mut claim),
+            None => settings.ask(Rule::new(), request.headers(), client, &mut asked),
             Some(choose) => {
                 let (parts, body) = request.into_parts();
                 let rule = choose(&parts, client.map(Address::ip));
                 request = Request::from_parts(parts, body);
-                settings.ask(rule, request.headers(), client, &mut claim)
+                settings.ask(rule, request.headers(), client, &mut asked)
             }
         };
         let verdict = match &answer.0 {
             When::Now(verdict) => Some(verdict.as_ref()),
-            When::Later(_) => return self.defer(request, claim, answer),
+            When::Later(_) => return self.defer(request, asked, answer),
             When::Never => None,
         };
-        match settings.enforce(&claim, verdict, request.headers()) {
+        match settings.enforce(&asked, verdict, request.headers()) {
             Ok(headers) => ResponseFuture {
                 stage: Stage::Serving { future: self.inner.call(request), headers },
             },
@@ -85,14 +85,14 @@ impl<S> RateLimit<S> {
     fn defer<B>(
         &mut self,
         request: Request<B>,
-        claim: Claim,
+        asked: Asked,
         answer: Answer<'static>,
     ) -> ResponseFuture<S, B>
     where
         S: Service<Request<B>> + Clone,
     {
         let (inner, settings) = (take_ready(&mut self.inner), self.settings.clone());
-        let held = Some(Box::new((Self { inner, settings }, request, claim)));
+        let held = Some(Box::new((Self { inner, settings }, request, asked)));
         ResponseFuture { stage: Stage::Deciding { answer, held } }
     }
 }
@@ -108,7 +108,7 @@ pin_project! {
 pin_project! {
     #[project = StageProjection]
     enum Stage<S: Service<Request<B>>, B> {
-        Deciding { answer: Answer<'static>, held: Option<Box<(RateLimit<S>, Request<B>, Claim)>> },
+        Deciding { answer: Answer<'static>, held: Option<Box<(RateLimit<S>, Request<B>, Asked)>> },
         Serving { #[pin] future: S::Future, headers: Option<LimitHeaders> },
         Refused { response: Option<Response<Bytes>> },
     }
@@ -128,9 +128,9 @@ where
             match stage.as_mut().project() {
                 StageProjection::Deciding { answer, held } => {
                     let verdict = ready!(Pin::new(answer).poll(context));
-                    let (RateLimit { mut inner, settings }, request, claim) =
+                    let (RateLimit { mut inner, settings }, request, asked) =
                         *held.take().expect(COMPLETED);
-                    match settings.enforce(&claim, Some(verdict.as_ref()), request.headers()) {
+                    match settings.enforce(&asked, Some(verdict.as_ref()), request.headers()) {
                         Ok(headers) => {
                             stage.set(Stage::Serving { future: inner.call(request), headers })
                         }

@@ -11,7 +11,7 @@ use http::{HeaderMap, HeaderName, Response};
 
 use super::address::Address;
 use super::client_ip::Proxies;
-use super::decision::{Claim, Decision};
+use super::decision::{Asked, Decision};
 use super::headers::LimitHeaders;
 use super::key::{DEFAULT_IPV6_PREFIX, DEFAULT_RULE, Key};
 use super::limiter::{Answer, Limiter, When};
@@ -61,18 +61,18 @@ impl Settings {
         rule: Rule,
         request: &HeaderMap,
         client: Option<Address>,
-        claim: &mut Claim,
+        asked: &mut Asked,
     ) -> Answer<'static> {
         if rule.exempt {
             return Answer(When::Never);
         }
-        (claim.rule, claim.cost) = (rule.name.unwrap_or(self.name), rule.cost);
+        (asked.rule, asked.cost) = (rule.name.unwrap_or(self.name), rule.cost);
         let key = match rule.key.unwrap_or_else(|| self.key(request, client)) {
             Ok(key) => key,
             Err(_) if !self.limiter.is_keyed() => Key::EVERYONE,
             Err(refusal) => return Answer::now(Err(refusal)),
         };
-        let key = claim.key.insert(key.in_rule(claim.rule));
+        let key = asked.key.insert(key.in_rule(asked.rule));
         self.limiter.decide(key, rule.cost, rule.quota.as_ref())
     }
 
@@ -96,11 +96,11 @@ impl Settings {
     #[inline(always)]
     pub(super) fn enforce(
         &self,
-        claim: &Claim,
+        asked: &Asked,
         verdict: Option<Result<&Granted, &Refusal>>,
         request: &HeaderMap,
     ) -> Result<Option<LimitHeaders>, Response<Bytes>> {
-        let decision = Decision { claim, verdict, dry_run: self.dry_run };
+        let decision = Decision { asked, verdict, dry_run: self.dry_run };
         self.hooks.iter().for_each(|hook| hook(decision));
         match verdict.filter(|_| !self.dry_run) {
             Some(Ok(granted)) if self.limit_headers => Ok(LimitHeaders::of(granted)),

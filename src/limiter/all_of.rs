@@ -1,6 +1,7 @@
 //! One request against several limits, all or nothing.
 
 use std::fmt;
+use std::marker::PhantomData;
 
 use crate::clock::Clock;
 use crate::local::{Access, Storage, TokenBucket};
@@ -9,14 +10,14 @@ use crate::wait::{Taken, Ticket, Wait, Waiter, blocking, verdict};
 use crate::word::Balance;
 
 /// A bucket with its clock and storage hidden, so that unlike ones fit in one list.
-trait Limit: Sync {
+trait AnyBucket: Sync {
     fn check(&self, n: u64) -> Verdict;
     fn take(&self, n: u64) -> Taken;
     fn give_back(&self, n: u64, before: Balance);
     fn waiter(&self, ticket: Ticket, n: u64, wait: Wait) -> Result<Waiter<'_>, Denied>;
 }
 
-impl<C: Clock, S: Storage> Limit for TokenBucket<C, S> {
+impl<C: Clock, S: Storage> AnyBucket for TokenBucket<C, S> {
     fn check(&self, n: u64) -> Verdict {
         self.check(n)
     }
@@ -40,7 +41,7 @@ impl<C: Clock, S: Storage> Limit for TokenBucket<C, S> {
 #[derive(Clone, Copy)]
 #[must_use = "nothing is taken until an `AllOf` acquires it"]
 pub struct Cost<'a> {
-    limit: &'a dyn Limit,
+    limit: &'a dyn AnyBucket,
     tokens: u64,
 }
 
@@ -76,15 +77,17 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use = "nothing is taken until it is acquired"]
-pub struct AllOf<L>(L);
+pub struct AllOf<L, T>(pub(crate) L, PhantomData<fn() -> T>);
 
-impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
+impl<L: AsRef<[T]>, T> AllOf<L, T> {
     /// A request with these costs: an array, a slice or a `Vec`. List each limit once, or a
     /// refusal's wait may be too short.
     pub fn new(costs: L) -> Self {
-        Self(costs)
+        Self(costs, PhantomData)
     }
+}
 
+impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L, Cost<'a>> {
     /// Takes every cost if every limit can meet its own. It takes no lock and allocates nothing,
     /// unless it loses a race and gives tokens back to a limit that has waiters.
     ///

@@ -1,33 +1,18 @@
 //! One request against several limits of one key, all or nothing, in one script run.
 
-use std::sync::Arc;
-
-use tokio::task::coop::consume_budget;
-
 use super::bucket::RedisBucket;
 use super::error::Error;
-use super::level::Level;
-use super::script::{Op, Step, Verb};
-use super::store::Shared;
-use super::{fallback, wait};
-use crate::verdict::{Denied, Granted};
+use super::request::{RedisCost, Request};
+use super::wait;
+use crate::limiter::AllOf;
+use crate::verdict::Granted;
 use crate::wait::Wait;
-
-const MAX_LIMITS: usize = 32;
-
-/// What a request costs at one limit in Redis. [`AllOf`] has an example.
-#[derive(Clone, Copy, Debug)]
-#[must_use = "nothing is taken until an `AllOf` acquires it"]
-pub struct Cost<'a> {
-    pub(super) bucket: RedisBucket<'a>,
-    pub(super) tokens: u64,
-}
 
 /// One request against up to 32 limits of one key in one [store](super::RedisStore), each with its
 /// own cost. One script run takes from all or from none.
 ///
 /// A grant describes the limit with the fewest tokens left. A refusal describes the one with the
-/// longest wait, and [`Denied::limit_index`] says which that is. In an outage the request fails
+/// longest wait, and [`Denied::limit_index`](crate::Denied::limit_index) says which that is. In an outage the request fails
 /// unless every one of its limiters has a [fallback](super::OnOutage).
 ///
 /// ```no_run
@@ -42,25 +27,16 @@ pub struct Cost<'a> {
 /// order.acquire().await?;
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[must_use = "nothing is taken until it is acquired"]
-pub struct AllOf<L>(L);
-
-impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
-    /// A request with these costs: an array, a slice or a `Vec`.
-    pub fn new(costs: L) -> Self {
-        Self(costs)
-    }
-
+impl<'a, L: AsRef<[RedisCost<'a>]>> AllOf<L, RedisCost<'a>> {
     /// Takes every cost if every limit can meet its own.
     ///
     /// # Errors
     /// [`Error::Denied`] if any limit refuses, and [`Error::Invalid`] if the limits are too many,
     /// or of different keys or stores.
     pub async fn try_acquire(&self) -> Result<Granted, Error> {
-        let Some(claim) = Claim::new(self.0.as_ref())? else { return Ok(Granted::UNLIMITED) };
-        let owed: Vec<_> = claim.keys.iter().map(|key| claim.store.lines.owed(key)).collect();
-        Ok(claim.attempt(&owed, 0).await?.granted)
+        let Some(request) = Request::new(self.0.as_ref())? else { return Ok(Granted::UNLIMITED) };
+        let owed: Vec<_> = request.keys.iter().map(|key| request.store.queues.owed(key)).collect();
+        Ok(request.attempt(&owed, 0).await?.granted)
     }
 
     /// Waits until every limit can meet its cost, and takes them all at that moment.
@@ -77,99 +53,48 @@ impl<'a, L: AsRef<[Cost<'a>]>> AllOf<L> {
 
     /// [`acquire`](Self::acquire) with a longest wait, or in the urgent lane.
     pub async fn acquire_with(&self, wait: Wait) -> Result<Granted, Error> {
-        let Some(claim) = Claim::new(self.0.as_ref())? else { return Ok(Granted::UNLIMITED) };
-        wait::wait_for(&claim, wait).await
+        let Some(request) = Request::new(self.0.as_ref())? else { return Ok(Granted::UNLIMITED) };
+        wait::wait_for(&request, wait).await
     }
 }
 
-/// A request with one cost for each distinct bucket.
-pub(super) struct Claim<'a> {
-    pub(super) store: &'a Shared,
-    pub(super) costs: Vec<Cost<'a>>,
-    pub(super) keys: Vec<String>,
-    /// Where the user first listed each bucket.
-    indices: Vec<usize>,
-}
-
-pub(super) struct Taken {
-    pub(super) granted: Granted,
-    /// Each bucket afterwards; `None` where Redis was not asked.
-    pub(super) levels: Vec<Option<Level>>,
-}
-
-impl<'a> Claim<'a> {
-    /// `None` if there are no costs.
-    fn new(listed: &[Cost<'a>]) -> Result<Option<Self>, Error> {
-        let Some(Cost { bucket: first, .. }) = listed.first() else { return Ok(None) };
-        if listed.len() > MAX_LIMITS {
-            let reason = format!("a request has {} limits; at most {MAX_LIMITS} fit", listed.len());
-            return Err(Error::Invalid(reason));
-        }
-        let mut claim = Self { store: first.store(), costs: vec![], keys: vec![], indices: vec![] };
-        for (index, cost) in listed.iter().enumerate() {
-            if cost.bucket.key != first.key || !std::ptr::eq(cost.bucket.store(), claim.store) {
-                let reason = format!("limit {index} has another key or store than limit 0");
-                return Err(Error::Invalid(reason));
-            }
-            let key = cost.bucket.redis_key()?;
-            match claim.keys.iter().position(|known| *known == key).map(|at| &mut claim.costs[at]) {
-                Some(twin) if twin.bucket.quota() == cost.bucket.quota() => {
-                    twin.tokens = twin.tokens.saturating_add(cost.tokens);
-                }
-                Some(_) => {
-                    let reason =
-                        format!("limit {index} gives an earlier one's bucket another quota");
-                    return Err(Error::Invalid(reason));
-                }
-                None => {
-                    claim.costs.push(*cost);
-                    claim.keys.push(key);
-                    claim.indices.push(index);
-                }
-            }
-        }
-        Ok(Some(claim))
+impl<'a> RedisBucket<'a> {
+    /// Waits for `n` tokens and takes them.
+    ///
+    /// # Fairness
+    /// First come, first served among the callers of one store, with no order across processes.
+    /// Only the first in the queue talks to Redis. It sees this process's refunds and changes of quota
+    /// at once, and others' within 250 ms.
+    ///
+    /// # Cancel safety
+    /// The tokens are taken one round trip, and up to 2 ms more, before the future completes, so
+    /// that a late timer costs no rate. Dropping it in that last moment loses them. Dropping it
+    /// sooner takes nothing, and those behind move up.
+    ///
+    /// ```no_run
+    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::redis::Error> {
+    /// limiter.bucket("exchange").acquire(20).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn acquire(&self, n: u64) -> Result<Granted, Error> {
+        self.acquire_with(n, Wait::forever()).await
     }
 
-    /// Takes every cost or none, leaving what each limit has `owed` to waiters. A limit that owes
-    /// nothing lends the refill of the next `lend_micros`.
-    pub(super) async fn attempt(&self, owed: &[u64], lend_micros: u64) -> Result<Taken, Error> {
-        consume_budget().await;
-        let mut levels = vec![None; self.costs.len()];
-        let limited: Vec<_> = (self.costs.iter().enumerate())
-            .filter_map(|(at, cost)| Some((at, cost.tokens, cost.bucket.terms()?)))
-            .collect();
-        let verbs: &[Verb] = match limited.len() {
-            0 => return Ok(Taken { granted: Granted::UNLIMITED, levels }),
-            1 => &[Verb::Take],
-            _ => &[Verb::Gate, Verb::Commit],
-        };
-        let steps: Arc<[Step]> = (verbs.iter())
-            .flat_map(|&verb| limited.iter().map(move |limit| (verb, limit)))
-            .map(|(verb, &(at, n, terms))| {
-                let keep = if owed[at] > 0 { owed[at] as f64 } else { -terms.refill(lend_micros) };
-                Step { key: self.keys[at].clone(), terms, op: Op { verb, amount: n as f64, keep } }
-            })
-            .collect();
-        let listed = |denied: Denied| denied.of_limit(self.indices[denied.limit_index()]).into();
-        let answers = match self.store.run(steps).await {
-            Ok(answers) => answers,
-            Err(error) => {
-                return match fallback::request(&self.costs, Verb::Take, error) {
-                    Err(Error::Denied(denied)) => Err(listed(denied)),
-                    verdict => Ok(Taken { granted: verdict?, levels }),
-                };
-            }
-        };
-        let refusals = limited.iter().zip(&answers).filter(|(_, answer)| answer.got == 0);
-        let refusals = refusals.map(|(&(at, n, _), no)| no.level.denied(n, owed[at]).of_limit(at));
-        if let Some(denied) = refusals.reduce(|worst, denied| denied.or_longer(Some(worst))) {
-            return Err(listed(denied));
-        }
-        for (&(at, ..), answer) in limited.iter().zip(&answers[answers.len() - limited.len()..]) {
-            levels[at] = Some(answer.level);
-        }
-        let grants = levels.iter().flatten().map(|level| level.granted());
-        Ok(Taken { granted: grants.fold(Granted::UNLIMITED, Granted::or_tighter), levels })
+    /// [`acquire`](Self::acquire) with a longest wait, or in the urgent lane.
+    ///
+    /// ```no_run
+    /// # use {std::time::Duration, tokenwell::Wait};
+    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::redis::Error> {
+    /// let briefly = Wait::up_to(Duration::from_secs(1)).urgent();
+    /// limiter.bucket("exchange").acquire_with(1, briefly).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn acquire_with(&self, n: u64, wait: Wait) -> Result<Granted, Error> {
+        AllOf::new([self.cost(n)]).acquire_with(wait).await
+    }
+
+    /// Names `n` tokens of this bucket as one part of an [`AllOf`].
+    pub fn cost(&self, n: u64) -> RedisCost<'a> {
+        RedisCost { bucket: *self, tokens: n }
     }
 }

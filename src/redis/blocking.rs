@@ -27,10 +27,10 @@ use crate::verdict::Granted;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct BlockingLimiter(Arc<Owner>);
+pub struct BlockingLimiter(Arc<OwnRuntime>);
 
 #[derive(Debug)]
-struct Owner {
+struct OwnRuntime {
     limiter: RedisLimiter,
     handle: Handle,
     /// `None` only while it is dropped.
@@ -67,7 +67,7 @@ impl BlockingLimiter {
             .build()
             .map_err(|error| Error::Invalid(format!("cannot start a runtime: {error}")))?;
         let (limiter, handle) = (runtime.block_on(setup)?, runtime.handle().clone());
-        Ok(Self(Arc::new(Owner { limiter, handle, runtime: Some(runtime) })))
+        Ok(Self(Arc::new(OwnRuntime { limiter, handle, runtime: Some(runtime) })))
     }
 
     /// [`RedisLimiter::try_acquire`], blocking for the round trip.
@@ -86,7 +86,7 @@ impl BlockingLimiter {
     }
 }
 
-impl Drop for Owner {
+impl Drop for OwnRuntime {
     fn drop(&mut self) {
         let Some(runtime) = self.runtime.take() else { return };
         // Blocking inside another runtime would panic.

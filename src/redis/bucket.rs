@@ -5,17 +5,15 @@ use std::time::Duration;
 
 use tokio::task::coop::consume_budget;
 
-use super::all_of::{AllOf, Cost};
+use super::client::Client;
 use super::error::Error;
 use super::fallback;
 use super::key::{self, Parts};
 use super::level::Terms;
 use super::limiter::RedisLimiter;
-use super::script::{Answer, Op, Step, Verb};
-use super::store::Shared;
+use super::script::{Instruction, Op, Report, Verb};
 use crate::quota::{Quota, YEAR};
 use crate::verdict::Granted;
-use crate::wait::Wait;
 
 /// The longest pause, which keeps its end within the script's integers.
 const MAX_PAUSE: Duration = Duration::from_nanos(100 * YEAR);
@@ -50,6 +48,35 @@ pub struct RedisBucket<'a> {
     pub(super) key: &'a str,
     /// `None` follows the limiter's.
     pub(super) quota: Option<Quota>,
+}
+
+impl RedisLimiter {
+    /// Takes `n` tokens from the bucket of `key`, as [`RedisBucket::try_acquire`] does.
+    ///
+    /// # Errors
+    /// [`Error::Denied`] is a refusal, and any other error is no verdict.
+    pub async fn try_acquire(&self, key: &str, n: u64) -> Result<Granted, Error> {
+        self.bucket(key).try_acquire(n).await
+    }
+
+    /// The bucket of `key`, which is any text of up to [`MAX_KEY_BYTES`](super::MAX_KEY_BYTES).
+    /// [`RedisBucket`] has examples.
+    pub fn bucket<'a>(&'a self, key: &'a str) -> RedisBucket<'a> {
+        RedisBucket { limiter: self, key, quota: None }
+    }
+
+    /// The same bucket under its own quota, such as that of a customer's plan. A stored balance is
+    /// converted as by [`set_quota`](Self::set_quota).
+    ///
+    /// ```no_run
+    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), Box<dyn std::error::Error>> {
+    /// let plan = "1000/min".parse()?;
+    /// assert_eq!(limiter.bucket_with("alice", plan).try_acquire(1).await?.capacity(), 1000);
+    /// # Ok(()) }
+    /// ```
+    pub fn bucket_with<'a>(&'a self, key: &'a str, quota: Quota) -> RedisBucket<'a> {
+        RedisBucket { limiter: self, key, quota: Some(quota) }
+    }
 }
 
 impl<'a> RedisBucket<'a> {
@@ -135,71 +162,32 @@ impl<'a> RedisBucket<'a> {
     /// ```
     pub fn settle(&self, estimated: u64, actual: u64) {
         let amount = (i128::from(estimated) - i128::from(actual)) as f64;
-        let steps = match self.step(Verb::Add, amount) {
-            Ok(Some(step)) if amount != 0.0 => Arc::from([step]),
+        let instructions = match self.instruction(Verb::Add, amount) {
+            Ok(Some(instruction)) if amount != 0.0 => Arc::from([instruction]),
             Ok(_) => return,
             Err(error) => return self.limiter.fallback.reveal(&error),
         };
         let store = self.store();
-        let admitted = match store.admit(&steps, false) {
+        let admitted = match store.admit(&instructions, false) {
             Ok(admitted) => admitted,
-            Err(error) => return self.settle_locally(steps[0].op, error),
+            Err(error) => return self.settle_locally(instructions[0].op, error),
         };
         let (limiter, key, quota) = (self.limiter.clone(), self.key.to_owned(), self.quota);
         let settling = store.settling.subscribe();
         store.router.settings.spawn(async move {
             let bucket = RedisBucket { limiter: &limiter, key: &key, quota };
-            match bucket.store().finish(&steps, admitted).await {
-                Ok(_) => bucket.store().lines.wake_first(&steps[0].key),
-                Err(error) => bucket.settle_locally(steps[0].op, error),
+            match bucket.store().finish(&instructions, admitted).await {
+                Ok(_) => bucket.store().queues.wake_first(&instructions[0].key),
+                Err(error) => bucket.settle_locally(instructions[0].op, error),
             }
             drop(settling);
         });
     }
 
     fn settle_locally(&self, op: Op, error: Error) {
-        if let Err(error) = fallback::operation(self, op, error) {
+        if let Err(error) = fallback::operation(self.local(), op, error) {
             self.limiter.fallback.reveal(&error);
         }
-    }
-
-    /// Waits for `n` tokens and takes them.
-    ///
-    /// # Fairness
-    /// First come, first served among the callers of one store, with no order across processes.
-    /// Only the first in line talks to Redis. It sees this process's refunds and changes of quota
-    /// at once, and others' within 250 ms.
-    ///
-    /// # Cancel safety
-    /// The tokens are taken one round trip, and up to 2 ms more, before the future completes, so
-    /// that a late timer costs no rate. Dropping it in that last moment loses them. Dropping it
-    /// sooner takes nothing, and those behind move up.
-    ///
-    /// ```no_run
-    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::redis::Error> {
-    /// limiter.bucket("exchange").acquire(20).await?;
-    /// # Ok(()) }
-    /// ```
-    pub async fn acquire(&self, n: u64) -> Result<Granted, Error> {
-        self.acquire_with(n, Wait::forever()).await
-    }
-
-    /// [`acquire`](Self::acquire) with a longest wait, or in the urgent lane.
-    ///
-    /// ```no_run
-    /// # use {std::time::Duration, tokenwell::Wait};
-    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::redis::Error> {
-    /// let briefly = Wait::up_to(Duration::from_secs(1)).urgent();
-    /// limiter.bucket("exchange").acquire_with(1, briefly).await?;
-    /// # Ok(()) }
-    /// ```
-    pub async fn acquire_with(&self, n: u64, wait: Wait) -> Result<Granted, Error> {
-        AllOf::new([self.cost(n)]).acquire_with(wait).await
-    }
-
-    /// Names `n` tokens of this bucket as one part of an [`AllOf`].
-    pub fn cost(&self, n: u64) -> Cost<'a> {
-        Cost { bucket: *self, tokens: n }
     }
 
     /// The quota that calls through this handle carry.
@@ -207,12 +195,16 @@ impl<'a> RedisBucket<'a> {
         self.quota.unwrap_or_else(|| self.limiter.quota())
     }
 
-    pub(super) fn store(&self) -> &'a Shared {
+    pub(super) fn store(&self) -> &'a Client {
         &self.limiter.limit.store.0
     }
 
     pub(super) fn terms(&self) -> Option<Terms> {
         self.quota.map_or_else(|| self.limiter.terms(), Terms::of)
+    }
+
+    pub(super) fn local(&self) -> fallback::Local<'a> {
+        fallback::Local { fallback: &self.limiter.fallback, key: self.key, quota: self.quota() }
     }
 
     fn key_parts(&self) -> Result<Parts<'a>, Error> {
@@ -224,9 +216,9 @@ impl<'a> RedisBucket<'a> {
     }
 
     /// `None` if the quota is unlimited.
-    fn step(&self, verb: Verb, amount: f64) -> Result<Option<Step>, Error> {
+    fn instruction(&self, verb: Verb, amount: f64) -> Result<Option<Instruction>, Error> {
         let key = self.redis_key()?;
-        Ok(self.terms().map(|terms| Step { key, terms, op: Op { verb, amount, keep: 0.0 } }))
+        Ok(self.terms().map(|terms| Instruction { key, terms, op: Op { verb, amount, keep: 0.0 } }))
     }
 
     async fn request(&self, verb: Verb, n: u64) -> Result<Granted, Error> {
@@ -234,18 +226,18 @@ impl<'a> RedisBucket<'a> {
         consume_budget().await;
         let (store, parts) = (self.store(), self.key_parts()?);
         let Some(terms) = self.terms() else { return Ok(Granted::UNLIMITED) };
-        let nobody_first = n == 0 || store.lines.is_empty();
-        let owed = if nobody_first { 0 } else { store.lines.owed(&key::join(parts)) };
+        let nobody_first = n == 0 || store.queues.is_empty();
+        let owed = if nobody_first { 0 } else { store.queues.owed(&key::join(parts)) };
         let miss = match store.refusals.look(parts, terms, n.saturating_add(owed)) {
             Ok(level) => return Err(level.denied(n, owed).into()),
             Err(miss) => miss,
         };
         let op = Op { verb, amount: n as f64, keep: owed as f64 };
-        let steps = Arc::from([Step { key: key::join(parts), terms, op }]);
-        let answers = async { store.router.finish(store.router.admit(steps, true)?).await };
-        let Answer { got, level } = match answers.await {
+        let instructions = Arc::from([Instruction { key: key::join(parts), terms, op }]);
+        let answers = async { store.router.finish(store.router.admit(instructions, true)?).await };
+        let Report { got, level } = match answers.await {
             Ok(answers) => answers[0],
-            Err(error) => return fallback::request(&[self.cost(n)], verb, error),
+            Err(error) => return fallback::request(&[(self.local(), n)], verb, error),
         };
         store.refusals.record(miss, parts, (got == 0).then_some(level));
         match verb {
@@ -259,17 +251,17 @@ impl<'a> RedisBucket<'a> {
     /// that it left. `None` if the quota is unlimited.
     async fn operate(&self, verb: Verb, amount: f64) -> Result<Option<(u64, f64)>, Error> {
         consume_budget().await;
-        let Some(mut step) = self.step(verb, amount)? else { return Ok(None) };
+        let Some(mut instruction) = self.instruction(verb, amount)? else { return Ok(None) };
         let store = self.store();
-        step.op.keep = store.lines.owed(&step.key) as f64;
-        let steps: Arc<[Step]> = Arc::from([step]);
-        let answers = store.run(steps.clone()).await;
+        instruction.op.keep = store.queues.owed(&instruction.key) as f64;
+        let instructions: Arc<[Instruction]> = Arc::from([instruction]);
+        let answers = store.run(instructions.clone()).await;
         if !matches!(verb, Verb::Check | Verb::UpTo) {
-            store.lines.wake_first(&steps[0].key);
+            store.queues.wake_first(&instructions[0].key);
         }
         match answers {
             Ok(answers) => Ok(Some((answers[0].got, answers[0].level.tokens()))),
-            Err(error) => fallback::operation(self, steps[0].op, error).map(Some),
+            Err(error) => fallback::operation(self.local(), instructions[0].op, error).map(Some),
         }
     }
 }

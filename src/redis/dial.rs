@@ -7,12 +7,12 @@ use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
 use redis::{
-    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, ErrorKind, IntoConnectionInfo,
+    AsyncConnectionConfig, ConnectionAddr, ConnectionInfo, ErrorKind, IntoConnectionInfo,
     ProtocolVersion, PushInfo, PushKind, RedisResult, TlsMode,
 };
 
 use super::error::{Error, Outage};
-use super::script::MAX_STEPS;
+use super::script::MAX_INSTRUCTIONS;
 
 /// The least time that a handshake is given, however short the deadline of calls.
 const HANDSHAKE: Duration = Duration::from_secs(2);
@@ -74,7 +74,7 @@ impl Target {
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(timeout.max(HANDSHAKE)))
             .set_response_timeout(None)
-            .set_pipeline_buffer_size(4 * MAX_STEPS)
+            .set_pipeline_buffer_size(4 * MAX_INSTRUCTIONS)
             .set_push_sender(move |push: PushInfo| {
                 if push.kind == PushKind::Disconnection {
                     on_close.call();
@@ -100,8 +100,8 @@ impl Target {
         })
     }
 
-    async fn client(&self) -> RedisResult<Client> {
-        let Some(name) = self.primary_name() else { return Client::open(self.info.clone()) };
+    async fn client(&self) -> RedisResult<redis::Client> {
+        let Some(name) = self.primary_name() else { return redis::Client::open(self.info.clone()) };
         let mut primary = SentinelNodeConnectionInfo::default()
             .set_redis_connection_info(self.info.redis_settings().clone())
             .set_tcp_settings(self.info.tcp_settings().clone());

@@ -5,6 +5,9 @@ use std::sync::Arc;
 
 use crate::verdict::Denied;
 
+/// The longest key, in bytes.
+pub const MAX_KEY_BYTES: usize = 1024;
+
 /// Why a call was not granted. Only [`Denied`](Self::Denied) is a verdict.
 ///
 /// ```no_run
@@ -35,7 +38,7 @@ pub enum Error {
         /// What is there instead.
         found: String,
     },
-    /// The key is longer than [`MAX_KEY_BYTES`](super::MAX_KEY_BYTES).
+    /// The key is longer than [`MAX_KEY_BYTES`].
     #[non_exhaustive]
     KeyTooLong {
         /// Its length.
@@ -76,7 +79,7 @@ impl fmt::Display for Error {
             Self::Overloaded => f.write_str("too many calls are waiting to be sent to Redis"),
             Self::BadData { key, found } => write!(f, "the Redis key {key:?} holds {found}"),
             Self::KeyTooLong { bytes } => {
-                write!(f, "the key has {bytes} bytes, and the limit is {}", super::MAX_KEY_BYTES)
+                write!(f, "the key has {bytes} bytes, and the limit is {}", MAX_KEY_BYTES)
             }
             Self::Invalid(reason) => f.write_str(reason),
         }

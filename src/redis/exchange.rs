@@ -5,10 +5,10 @@ use redis::{ErrorKind, RedisResult, ServerErrorKind, Value};
 
 use super::dial::Target;
 use super::error::{Error, Outage};
-use super::script::{Answer, Run, Step};
+use super::script::{Instruction, Report, Run};
 
-/// An answer for each step of a call.
-pub(super) type Reply = Result<Vec<Answer>, Fault>;
+/// An answer for each instruction of a call.
+pub(super) type Reply = Result<Vec<Report>, Fault>;
 
 /// Why a call has no answer. After any but `Final` nothing has run, so it may be sent again.
 #[derive(Clone)]
@@ -65,7 +65,7 @@ pub(super) async fn send(
 pub(super) fn interpret<'a>(
     server: &Target,
     run: &Run<'_>,
-    calls: impl Iterator<Item = &'a [Step]>,
+    calls: impl Iterator<Item = &'a [Instruction]>,
     result: RedisResult<Value>,
     mut deliver: impl FnMut(Reply),
 ) -> Health {
@@ -82,15 +82,16 @@ pub(super) fn interpret<'a>(
         Ok(Some(mut answers)) => {
             for call in calls {
                 let mut reply = Ok(Vec::with_capacity(call.len()));
-                for (step, answer) in call.iter().zip(&mut answers) {
+                for (instruction, answer) in call.iter().zip(&mut answers) {
                     match (answer, &mut reply) {
                         (Ok(answer), Ok(answers)) => answers.push(answer),
                         (Ok(_), Err(_)) => {}
                         (Err(text), _) => {
                             reply = Err(Fault::Final(match text.strip_prefix("DATA ") {
-                                Some(found) => {
-                                    Error::BadData { key: step.key.clone(), found: found.into() }
-                                }
+                                Some(found) => Error::BadData {
+                                    key: instruction.key.clone(),
+                                    found: found.into(),
+                                },
                                 None => Error::Outage(outage(text)),
                             }));
                         }

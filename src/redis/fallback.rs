@@ -3,11 +3,9 @@
 use std::num::NonZeroU32;
 use std::sync::{Arc, OnceLock};
 
-use super::all_of::Cost;
-use super::bucket::RedisBucket;
 use super::error::Error;
 use super::script::{Op, Verb};
-use crate::KeyedLimiter;
+use crate::local::keyed::KeyedLimiter;
 use crate::quota::{Quota, YEAR};
 use crate::verdict::{Denied, Granted, Reason, Standing};
 
@@ -32,9 +30,9 @@ pub enum OnOutage {
     /// Return the error.
     #[default]
     Fail,
-    /// Answer as a full bucket would, and remember nothing.
+    /// Report as a full bucket would, and remember nothing.
     Allow,
-    /// Answer from a bucket in this process with one in so many parts of the capacity (at least 1)
+    /// Report from a bucket in this process with one in so many parts of the capacity (at least 1)
     /// and of the rate. A request too large for that share gets the error.
     Share(NonZeroU32),
 }
@@ -81,21 +79,32 @@ impl Fallback {
     }
 }
 
+/// A bucket as its fallback sees it.
+pub(super) struct Local<'a> {
+    pub(super) fallback: &'a Fallback,
+    pub(super) key: &'a str,
+    pub(super) quota: Quota,
+}
+
 /// Answers a request, to take or only to check, that ended in `error`.
 #[cold]
-pub(super) fn request(costs: &[Cost<'_>], verb: Verb, error: Error) -> Result<Granted, Error> {
+pub(super) fn request(
+    costs: &[(Local<'_>, u64)],
+    verb: Verb,
+    error: Error,
+) -> Result<Granted, Error> {
     if !matches!(error, Error::Outage(_)) {
         return Err(error);
     }
     let mut granted = Granted::UNLIMITED;
     let mut shares = Vec::new();
-    for (index, Cost { bucket, tokens }) in costs.iter().enumerate() {
-        let quota = bucket.quota();
+    for (index, (bucket, tokens)) in costs.iter().enumerate() {
+        let quota = bucket.quota;
         let Some(left) = quota.capacity().checked_sub(*tokens) else {
             let standing = Standing::timed(0, quota.capacity(), 0);
             return Err(Denied::after(Reason::ExceedsCapacity, standing, 0).of_limit(index).into());
         };
-        match bucket.limiter.fallback.share(quota) {
+        match bucket.fallback.share(quota) {
             Some((limiter, share)) => shares.push((index, limiter.bucket_with(bucket.key, share))),
             None if quota.is_unlimited() => {}
             None => {
@@ -105,15 +114,14 @@ pub(super) fn request(costs: &[Cost<'_>], verb: Verb, error: Error) -> Result<Gr
             }
         }
     }
-    let limited = || costs.iter().filter(|cost| !cost.bucket.quota().is_unlimited());
-    if limited().any(|cost| !cost.bucket.limiter.fallback.covers(&error)) {
+    let limited = || costs.iter().filter(|cost| !cost.0.quota.is_unlimited());
+    if limited().any(|cost| !cost.0.fallback.covers(&error)) {
         return Err(error);
     }
-    let local: Vec<_> =
-        shares.iter().map(|(index, share)| share.cost(costs[*index].tokens)).collect();
+    let local: Vec<_> = shares.iter().map(|(index, share)| share.cost(costs[*index].1)).collect();
     let verdict = match (verb, &*shares) {
-        (Verb::Check, [(index, share)]) => share.check(costs[*index].tokens),
-        _ => crate::AllOf::new(local).try_acquire(),
+        (Verb::Check, [(index, share)]) => share.check(costs[*index].1),
+        _ => crate::limiter::AllOf::new(local).try_acquire(),
     };
     let verdict = match verdict {
         // "Never" would be untrue: Redis may grant it later.
@@ -121,18 +129,14 @@ pub(super) fn request(costs: &[Cost<'_>], verb: Verb, error: Error) -> Result<Gr
         Err(denied) => Err(denied.of_limit(shares[denied.limit_index()].0).into()),
         Ok(share) => Ok(granted.or_tighter(share)),
     };
-    limited().for_each(|cost| cost.bucket.limiter.fallback.reveal(&error));
+    limited().for_each(|cost| cost.0.fallback.reveal(&error));
     verdict
 }
 
 /// Answers any other operation that ended in `error`, with the tokens taken and the balance.
 #[cold]
-pub(super) fn operation(
-    bucket: &RedisBucket<'_>,
-    op: Op,
-    error: Error,
-) -> Result<(u64, f64), Error> {
-    let (fallback, quota) = (&bucket.limiter.fallback, bucket.quota());
+pub(super) fn operation(bucket: Local<'_>, op: Op, error: Error) -> Result<(u64, f64), Error> {
+    let (fallback, quota) = (&bucket.fallback, bucket.quota);
     if !fallback.covers(&error) {
         return Err(error);
     }

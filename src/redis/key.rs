@@ -3,8 +3,7 @@
 //! A cluster hashes the text from the first `{` to the next `}`, so all limits of one key are in
 //! one slot. The colon keeps that text from being empty, which would hash the whole key.
 
-use super::MAX_KEY_BYTES;
-use super::error::Error;
+use super::error::{Error, MAX_KEY_BYTES};
 
 const MAX_NAME_BYTES: usize = 128;
 const TAG: &str = "{:";

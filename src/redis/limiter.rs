@@ -3,14 +3,12 @@
 use std::fmt;
 use std::sync::{Arc, PoisonError, RwLock};
 
-use super::bucket::RedisBucket;
 use super::error::Error;
 use super::fallback::{Fallback, OnOutage};
-use super::key;
+use super::key::{self, check_name};
 use super::level::Terms;
 use super::store::RedisStore;
 use crate::quota::Quota;
-use crate::verdict::Granted;
 use crate::wait::DEFAULT_MAX_WAITERS;
 
 /// A token bucket for each key, kept in Redis and shared by every process that uses it.
@@ -27,15 +25,27 @@ use crate::wait::DEFAULT_MAX_WAITERS;
 /// ```
 #[derive(Clone)]
 pub struct RedisLimiter {
-    pub(super) limit: Arc<Limit>,
+    pub(super) limit: Arc<NamedLimit>,
     pub(super) fallback: Arc<Fallback>,
     pub(super) max_waiters: u32,
 }
 
-pub(super) struct Limit {
+pub(super) struct NamedLimit {
     pub(super) store: RedisStore,
     pub(super) key_start: String,
     quota: RwLock<(Quota, Option<Terms>)>,
+}
+
+impl RedisStore {
+    /// The limit called `name`. Limiters with the same prefix and name share their buckets, in any
+    /// process and under any quota, and no others do. [`RedisStore`] has an example.
+    ///
+    /// # Errors
+    /// Unless the name is 1 to 128 ASCII letters, digits, `-`, `_` and `.`.
+    pub fn limiter(&self, name: &str, quota: Quota) -> Result<RedisLimiter, Error> {
+        check_name("limiter name", name, "-_.")?;
+        Ok(RedisLimiter::new(self.clone(), name, quota))
+    }
 }
 
 impl RedisLimiter {
@@ -59,7 +69,8 @@ impl RedisLimiter {
 
     pub(super) fn new(store: RedisStore, name: &str, quota: Quota) -> Self {
         let quota = RwLock::new((quota, Terms::of(quota)));
-        let limit = Arc::new(Limit { key_start: key::start(&store.0.prefix, name), store, quota });
+        let limit =
+            Arc::new(NamedLimit { key_start: key::start(&store.0.prefix, name), store, quota });
         Self { limit, fallback: Arc::default(), max_waiters: DEFAULT_MAX_WAITERS }
     }
 
@@ -71,7 +82,7 @@ impl RedisLimiter {
     }
 
     /// This limiter with a function that is shown each error that no caller sees: an outage that
-    /// [`OnOutage`] answered, or the failure of a [settlement](RedisBucket::settle). It runs within
+    /// [`OnOutage`] answered, or the failure of a [settlement](super::RedisBucket::settle). It runs within
     /// the call, so keep it short.
     ///
     /// ```no_run
@@ -97,33 +108,6 @@ impl RedisLimiter {
         Self { max_waiters, ..self }
     }
 
-    /// Takes `n` tokens from the bucket of `key`, as [`RedisBucket::try_acquire`] does.
-    ///
-    /// # Errors
-    /// [`Error::Denied`] is a refusal, and any other error is no verdict.
-    pub async fn try_acquire(&self, key: &str, n: u64) -> Result<Granted, Error> {
-        self.bucket(key).try_acquire(n).await
-    }
-
-    /// The bucket of `key`, which is any text of up to [`MAX_KEY_BYTES`](super::MAX_KEY_BYTES).
-    /// [`RedisBucket`] has examples.
-    pub fn bucket<'a>(&'a self, key: &'a str) -> RedisBucket<'a> {
-        RedisBucket { limiter: self, key, quota: None }
-    }
-
-    /// The same bucket under its own quota, such as that of a customer's plan. A stored balance is
-    /// converted as by [`set_quota`](Self::set_quota).
-    ///
-    /// ```no_run
-    /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), Box<dyn std::error::Error>> {
-    /// let plan = "1000/min".parse()?;
-    /// assert_eq!(limiter.bucket_with("alice", plan).try_acquire(1).await?.capacity(), 1000);
-    /// # Ok(()) }
-    /// ```
-    pub fn bucket_with<'a>(&'a self, key: &'a str, quota: Quota) -> RedisBucket<'a> {
-        RedisBucket { limiter: self, key, quota: Some(quota) }
-    }
-
     /// Changes the quota of this limiter and its clones.
     ///
     /// Each bucket is converted by its next call: it refills at its old rate until then, and keeps
@@ -141,7 +125,7 @@ impl RedisLimiter {
         let (old, _) = std::mem::replace(&mut *current, new);
         drop(current);
         if old != quota {
-            self.store().0.lines.wake_all(&self.limit.key_start);
+            self.store().0.queues.wake_all(&self.limit.key_start);
         }
     }
 

@@ -20,6 +20,7 @@
 mod all_of;
 mod blocking;
 mod bucket;
+mod client;
 mod dial;
 mod error;
 mod exchange;
@@ -30,18 +31,18 @@ mod limiter;
 mod node;
 mod queue;
 mod refusals;
+mod request;
 mod router;
 mod script;
+mod settings;
 mod store;
 mod wait;
 
-pub use all_of::{AllOf, Cost};
+pub use crate::limiter::AllOf;
 pub use blocking::BlockingLimiter;
 pub use bucket::RedisBucket;
-pub use error::{Error, Outage};
+pub use error::{Error, MAX_KEY_BYTES, Outage};
 pub use fallback::OnOutage;
 pub use limiter::RedisLimiter;
+pub use request::RedisCost as Cost;
 pub use store::{RedisStore, StoreBuilder};
-
-/// The longest key, in bytes.
-pub const MAX_KEY_BYTES: usize = 1024;

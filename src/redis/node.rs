@@ -2,7 +2,7 @@
 //!
 //! A call that finds the node idle is sent by its own task. Any other joins a queue, and a pump
 //! task sends all that gather during one round trip as one script run, so merging needs no timer.
-//! While the server is down a mender task dials it, and calls fail at once.
+//! While the server is down a reconnecting task dials it, and calls fail at once.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -19,8 +19,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::dial::Target;
 use super::error::{Error, Outage};
 use super::exchange::{self, Fault, Health, Reply};
-use super::router::{Router, Settings};
-use super::script::{MAX_STEPS, Run, Step};
+use super::script::{Instruction, MAX_INSTRUCTIONS, Run};
+use super::settings::ClientSettings;
 use crate::sync::{Mutex, MutexGuard, lock};
 
 /// Batches in flight. With two, the server works on one while callers refill the other.
@@ -33,10 +33,18 @@ const LAST_PAUSE: Duration = Duration::from_millis(500);
 /// A server that is down is left alone once no call has wanted it for this long.
 const UNWANTED: Duration = Duration::from_secs(30);
 
+/// All the servers of a store, as one of them needs to know them.
+pub(super) trait Fleet: Send + Sync {
+    fn is_cluster(&self) -> bool;
+
+    /// Takes in the reply that `source` gave to `CLUSTER SLOTS`, and forgets servers that have left.
+    fn learn(&self, source: &Target, slots: &redis::Value);
+}
+
 /// A call on its way to a server.
 #[derive(Clone)]
 pub(super) struct Call {
-    pub(super) steps: Arc<[Step]>,
+    pub(super) instructions: Arc<[Instruction]>,
     /// It must have a script run to itself.
     pub(super) alone: bool,
     /// It follows a [`Fault::Ask`].
@@ -44,7 +52,7 @@ pub(super) struct Call {
 }
 
 /// How a call was admitted.
-pub(super) enum Ticket {
+pub(super) enum Admission {
     Direct(Connection),
     Queued(oneshot::Receiver<Reply>),
 }
@@ -63,7 +71,7 @@ enum Link {
     Down(Outage),
 }
 
-struct State {
+struct NodeState {
     link: Link,
     serial: u64,
     queue: VecDeque<(Call, oneshot::Sender<Reply>)>,
@@ -79,15 +87,19 @@ struct State {
 
 pub(super) struct Node {
     pub(super) target: Target,
-    settings: Arc<Settings>,
-    router: Weak<Router>,
-    state: Mutex<State>,
+    settings: Arc<ClientSettings>,
+    fleet: Weak<dyn Fleet>,
+    state: Mutex<NodeState>,
     dialed: Notify,
 }
 
 impl Node {
-    pub(super) fn new(target: Target, settings: Arc<Settings>, router: Weak<Router>) -> Arc<Self> {
-        let state = Mutex::new(State {
+    pub(super) fn new(
+        target: Target,
+        settings: Arc<ClientSettings>,
+        fleet: Weak<dyn Fleet>,
+    ) -> Arc<Self> {
+        let state = Mutex::new(NodeState {
             link: Link::Idle,
             serial: 0,
             queue: VecDeque::new(),
@@ -96,7 +108,7 @@ impl Node {
             pump: None,
             wanted: Instant::now(),
         });
-        Arc::new(Self { target, settings, router, state, dialed: Notify::new() })
+        Arc::new(Self { target, settings, fleet, state, dialed: Notify::new() })
     }
 
     /// Why the server is known to be down, if it is.
@@ -110,7 +122,7 @@ impl Node {
     /// Dials a new node, and returns once it is up or known to be down.
     pub(super) async fn start(self: &Arc<Self>) {
         let dialed = self.dialed.notified();
-        self.start_mender(lock(&self.state), Link::Dialing);
+        self.start_reconnecting(lock(&self.state), Link::Dialing);
         dialed.await;
     }
 
@@ -120,7 +132,7 @@ impl Node {
 
     /// Gives `call` its place, at once. Only a caller who goes straight on to
     /// [`send_directly`](Self::send_directly) may pass `direct`.
-    pub(super) fn admit(self: &Arc<Self>, call: &Call, direct: bool) -> Result<Ticket, Error> {
+    pub(super) fn admit(self: &Arc<Self>, call: &Call, direct: bool) -> Result<Admission, Error> {
         let mut guard = lock(&self.state);
         let state = &mut *guard;
         match &state.link {
@@ -132,14 +144,14 @@ impl Node {
                 if direct && !state.direct && !state.pumping && state.queue.is_empty() =>
             {
                 state.direct = true;
-                Ok(Ticket::Direct(link.clone()))
+                Ok(Admission::Direct(link.clone()))
             }
             _ if state.queue.len() >= self.settings.max_queued => Err(Error::Overloaded),
             _ => {
                 let (sender, receiver) = oneshot::channel();
                 state.queue.push_back((call.clone(), sender));
                 self.advance(guard);
-                Ok(Ticket::Queued(receiver))
+                Ok(Admission::Queued(receiver))
             }
         }
     }
@@ -153,11 +165,11 @@ impl Node {
 
     /// Does whatever the queue needs next. Tasks are spawned with the lock released, because a
     /// runtime that has shut down drops them on the spot, and dropping one takes the lock.
-    fn advance(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+    fn advance(self: &Arc<Self>, mut state: MutexGuard<'_, NodeState>) {
         match &state.link {
             _ if state.queue.is_empty() => {}
             Link::Dialing => {}
-            Link::Idle => self.start_mender(state, Link::Dialing),
+            Link::Idle => self.start_reconnecting(state, Link::Dialing),
             Link::Down(outage) => {
                 let fault = Fault::from(outage.clone());
                 for (_, sender) in std::mem::take(&mut state.queue) {
@@ -174,12 +186,12 @@ impl Node {
         }
     }
 
-    fn start_mender(self: &Arc<Self>, mut state: MutexGuard<'_, State>, link: Link) {
+    fn start_reconnecting(self: &Arc<Self>, mut state: MutexGuard<'_, NodeState>, link: Link) {
         let first_try = matches!(link, Link::Dialing);
         (state.link, state.wanted) = (link, Instant::now());
         self.advance(state);
         let duty = Duty { node: self.clone(), undo: Some(|state| state.link = Link::Idle) };
-        self.settings.spawn(duty.mend(first_try));
+        self.settings.spawn(duty.reconnect(first_try));
     }
 
     fn set_link(self: &Arc<Self>, link: Link) {
@@ -198,7 +210,7 @@ impl Node {
             return;
         }
         if let Health::Useless(outage) = health {
-            self.start_mender(state, Link::Down(outage));
+            self.start_reconnecting(state, Link::Down(outage));
         } else {
             state.link = Link::Idle;
             self.advance(state);
@@ -220,8 +232,8 @@ impl Node {
         let slots = timeout(self.settings.timeout, inner.send_packed_command(&ask)).await;
         let slots = slots.map_err(|_| self.silence())?;
         let slots = slots.map_err(|error| Outage::new(&self.target, error))?;
-        if let Some(router) = self.router.upgrade() {
-            router.learn(&self.target, &slots);
+        if let Some(fleet) = self.fleet.upgrade() {
+            fleet.learn(&self.target, &slots);
         }
         Ok(Connection { inner, serial })
     }
@@ -233,11 +245,11 @@ impl Node {
         calls: &[Call],
         mut deliver: impl FnMut(Reply),
     ) {
-        let steps = || calls.iter().map(Call::steps);
-        let run = Run::new(steps());
+        let instructions = || calls.iter().map(Call::instructions);
+        let run = Run::new(instructions());
         let sent = exchange::send(&mut link.inner, &run, calls[0].asking, self.settings.now());
         let health = match timeout(self.settings.timeout, sent).await {
-            Ok(result) => exchange::interpret(&self.target, &run, steps(), result, deliver),
+            Ok(result) => exchange::interpret(&self.target, &run, instructions(), result, deliver),
             Err(_) => {
                 let outage = self.silence();
                 calls.iter().for_each(|_| deliver(Err(outage.clone().into())));
@@ -253,13 +265,13 @@ impl Node {
         link: Connection,
         batch: Vec<(Call, oneshot::Sender<Reply>)>,
     ) {
-        let clustered = self.router.upgrade().is_some_and(|router| router.is_cluster());
+        let clustered = self.fleet.upgrade().is_some_and(|fleet| fleet.is_cluster());
         let mut runs: Vec<(Vec<Call>, Vec<_>)> = Vec::new();
         let mut open = ahash::AHashMap::new();
         let room = if clustered { 1 } else { batch.len() };
         // A caller who has gone is not charged for a call that was never sent.
         for (call, sender) in batch.into_iter().filter(|(_, sender)| !sender.is_closed()) {
-            let slot = clustered.then(|| Slot::for_key(&call.steps[0].key));
+            let slot = clustered.then(|| Slot::for_key(&call.instructions[0].key));
             let index =
                 if call.alone { runs.len() } else { *open.entry(slot).or_insert(runs.len()) };
             if index == runs.len() {
@@ -277,12 +289,12 @@ impl Node {
     }
 }
 
-impl State {
+impl NodeState {
     fn next_batch(&mut self) -> Vec<(Call, oneshot::Sender<Reply>)> {
-        let mut steps = 0;
+        let mut instructions = 0;
         let fitting = self.queue.iter().take(BATCH).take_while(|(call, _)| {
-            steps += call.steps.len();
-            steps <= MAX_STEPS
+            instructions += call.instructions.len();
+            instructions <= MAX_INSTRUCTIONS
         });
         let count = fitting.count();
         self.queue.drain(..count).collect()
@@ -290,15 +302,15 @@ impl State {
 }
 
 impl Call {
-    fn steps(&self) -> &[Step] {
-        &self.steps
+    fn instructions(&self) -> &[Instruction] {
+        &self.instructions
     }
 }
 
 /// A task's claim on a node, which is given up if the task is dropped with its runtime.
 struct Duty {
     node: Arc<Node>,
-    undo: Option<fn(&mut State)>,
+    undo: Option<fn(&mut NodeState)>,
 }
 
 impl Drop for Duty {
@@ -343,10 +355,10 @@ impl Duty {
 
     /// Dials until the server answers, the store is dropped, or nobody wants the server.
     /// Calls wait for a `first_try`, and for no other.
-    async fn mend(mut self, first_try: bool) {
+    async fn reconnect(mut self, first_try: bool) {
         let node = self.node.clone();
         let mut pause = if first_try { Duration::ZERO } else { FIRST_PAUSE };
-        while node.router.strong_count() > 0 && lock(&node.state).wanted.elapsed() < UNWANTED {
+        while node.fleet.strong_count() > 0 && lock(&node.state).wanted.elapsed() < UNWANTED {
             if !pause.is_zero() {
                 sleep(pause).await;
             }

@@ -1,4 +1,4 @@
-//! The order among this process's waiters: one line for each bucket, or list of buckets.
+//! The order among this process's waiters: one queue for each bucket, or list of buckets.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,10 +11,10 @@ use tokio::sync::Notify;
 use crate::sync::{Mutex, lock};
 
 #[derive(Default)]
-pub(super) struct Lines {
+pub(super) struct Queues {
     /// Each is removed with its last waiter.
-    lines: Mutex<AHashMap<Vec<String>, Line>>,
-    /// The size of `lines`, so that other calls skip the lock while nobody waits. Relaxed, as it
+    queues: Mutex<AHashMap<Vec<String>, RedisQueue>>,
+    /// The size of `queues`, so that other calls skip the lock while nobody waits. Relaxed, as it
     /// guards no memory: a stale zero only lets a call pass a waiter that joined at the same moment.
     count: AtomicUsize,
     /// Relaxed, as only the order of its own values matters.
@@ -28,8 +28,8 @@ pub(super) struct Place {
     arrival: u64,
 }
 
-struct Line {
-    waiters: BTreeMap<Place, Waiter>,
+struct RedisQueue {
+    waiters: BTreeMap<Place, Member>,
     lanes: [Lane; 2],
 }
 
@@ -40,16 +40,16 @@ struct Lane {
     owed: Vec<u128>,
 }
 
-struct Waiter {
+struct Member {
     costs: Vec<u64>,
     /// There were tokens for it, so it may ask alongside those ahead.
     called: bool,
     wake: Arc<Notify>,
 }
 
-/// A place in a line, which is given up on drop.
-pub(super) struct Seat<'a> {
-    lines: &'a Lines,
+/// A place in a queue, which is given up on drop.
+pub(super) struct RedisWaiter<'a> {
+    queues: &'a Queues,
     keys: &'a [String],
     place: Place,
     pub(super) wake: Arc<Notify>,
@@ -57,7 +57,7 @@ pub(super) struct Seat<'a> {
     pub(super) spare: Option<Vec<u64>>,
 }
 
-impl Line {
+impl RedisQueue {
     /// What each bucket owes to the lanes up to `lane`.
     fn owed(&self, lane: usize) -> impl Iterator<Item = u64> {
         (0..self.lanes[0].owed.len()).map(move |at| {
@@ -67,7 +67,7 @@ impl Line {
     }
 }
 
-impl Lines {
+impl Queues {
     pub(super) fn arrive(&self, urgent: bool) -> Place {
         Place { lane: (!urgent).into(), arrival: self.arrivals.fetch_add(1, Relaxed) }
     }
@@ -76,31 +76,31 @@ impl Lines {
         self.count.load(Relaxed) == 0
     }
 
-    fn visit<T>(&self, keys: &[String], f: impl FnOnce(&Line) -> T) -> Option<T> {
-        if self.is_empty() { None } else { lock(&self.lines).get(keys).map(f) }
+    fn visit<T>(&self, keys: &[String], f: impl FnOnce(&RedisQueue) -> T) -> Option<T> {
+        if self.is_empty() { None } else { lock(&self.queues).get(keys).map(f) }
     }
 
     /// The tokens owed to those who wait for this bucket alone.
     pub(super) fn owed(&self, key: &String) -> u64 {
-        self.visit(std::slice::from_ref(key), |line| line.owed(1).sum()).unwrap_or(0)
+        self.visit(std::slice::from_ref(key), |queue| queue.owed(1).sum()).unwrap_or(0)
     }
 
     /// What each bucket owes to those whom a newcomer at `place` would be behind.
     pub(super) fn ahead(&self, keys: &[String], place: Place) -> Vec<u64> {
-        self.visit(keys, |line| line.owed(place.lane).collect()).unwrap_or(vec![0; keys.len()])
+        self.visit(keys, |queue| queue.owed(place.lane).collect()).unwrap_or(vec![0; keys.len()])
     }
 
     pub(super) fn wake_first(&self, key: &String) {
-        self.visit(std::slice::from_ref(key), |line| {
-            line.waiters.values().take(1).for_each(|first| first.wake.notify_one());
+        self.visit(std::slice::from_ref(key), |queue| {
+            queue.waiters.values().take(1).for_each(|first| first.wake.notify_one());
         });
     }
 
     /// Wakes all who wait for any bucket whose key starts so.
     pub(super) fn wake_all(&self, key_start: &str) {
-        for (keys, line) in lock(&self.lines).iter() {
+        for (keys, queue) in lock(&self.queues).iter() {
             if keys.iter().any(|key| key.starts_with(key_start)) {
-                line.waiters.values().for_each(|waiter| waiter.wake.notify_one());
+                queue.waiters.values().for_each(|waiter| waiter.wake.notify_one());
             }
         }
     }
@@ -112,63 +112,63 @@ impl Lines {
         place: Place,
         costs: Vec<u64>,
         max_waiters: u32,
-    ) -> Option<Seat<'a>> {
-        let mut lines = lock(&self.lines);
-        if lines.get(keys).map_or(0, |line| line.lanes[place.lane].len) >= max_waiters {
+    ) -> Option<RedisWaiter<'a>> {
+        let mut queues = lock(&self.queues);
+        if queues.get(keys).map_or(0, |queue| queue.lanes[place.lane].len) >= max_waiters {
             return None;
         }
-        let line = lines.entry(keys.to_vec()).or_insert_with(|| {
+        let queue = queues.entry(keys.to_vec()).or_insert_with(|| {
             let lane = Lane { len: 0, owed: vec![0; keys.len()] };
-            Line { waiters: BTreeMap::new(), lanes: [lane.clone(), lane] }
+            RedisQueue { waiters: BTreeMap::new(), lanes: [lane.clone(), lane] }
         });
-        let lane = &mut line.lanes[place.lane];
+        let lane = &mut queue.lanes[place.lane];
         lane.len += 1;
         lane.owed.iter_mut().zip(&costs).for_each(|(owed, cost)| *owed += u128::from(*cost));
         let wake = Arc::new(Notify::new());
-        line.waiters.insert(place, Waiter { costs, called: false, wake: wake.clone() });
-        self.count.store(lines.len(), Relaxed);
-        Some(Seat { lines: self, keys, place, wake, spare: None })
+        queue.waiters.insert(place, Member { costs, called: false, wake: wake.clone() });
+        self.count.store(queues.len(), Relaxed);
+        Some(RedisWaiter { queues: self, keys, place, wake, spare: None })
     }
 }
 
-impl Seat<'_> {
+impl RedisWaiter<'_> {
     /// Whether this waiter is first or has been called.
     pub(super) fn has_turn(&self) -> bool {
-        self.with_line(|line| line.waiters[&self.place].called || self.leads(line))
+        self.with_queue(|queue| queue.waiters[&self.place].called || self.leads(queue))
     }
 
     /// Gives up a call after a refusal, and says whether this waiter is first.
-    pub(super) fn sit_down(&self) -> bool {
-        self.with_line(|line| {
-            line.waiters.entry(self.place).and_modify(|waiter| waiter.called = false);
-            self.leads(line)
+    pub(super) fn uncall(&self) -> bool {
+        self.with_queue(|queue| {
+            queue.waiters.entry(self.place).and_modify(|waiter| waiter.called = false);
+            self.leads(queue)
         })
     }
 
-    fn leads(&self, line: &Line) -> bool {
-        line.waiters.keys().next() == Some(&self.place)
+    fn leads(&self, queue: &RedisQueue) -> bool {
+        queue.waiters.keys().next() == Some(&self.place)
     }
 
-    fn with_line(&self, f: impl FnOnce(&mut Line) -> bool) -> bool {
-        lock(&self.lines.lines).get_mut(self.keys).is_some_and(f)
+    fn with_queue(&self, f: impl FnOnce(&mut RedisQueue) -> bool) -> bool {
+        lock(&self.queues.queues).get_mut(self.keys).is_some_and(f)
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for RedisWaiter<'_> {
     fn drop(&mut self) {
-        let mut lines = lock(&self.lines.lines);
-        let Some(line) = lines.get_mut(self.keys) else { return };
-        let led = self.leads(line);
-        let Some(Waiter { costs, .. }) = line.waiters.remove(&self.place) else { return };
-        let lane = &mut line.lanes[self.place.lane];
+        let mut queues = lock(&self.queues.queues);
+        let Some(queue) = queues.get_mut(self.keys) else { return };
+        let led = self.leads(queue);
+        let Some(Member { costs, .. }) = queue.waiters.remove(&self.place) else { return };
+        let lane = &mut queue.lanes[self.place.lane];
         lane.len -= 1;
         lane.owed.iter_mut().zip(costs).for_each(|(owed, cost)| *owed -= u128::from(cost));
 
-        let Some(first) = line.waiters.values().next() else {
-            lines.remove(self.keys);
-            self.lines.count.store(lines.len(), Relaxed);
-            if lines.len() < lines.capacity() / 8 {
-                lines.shrink_to_fit();
+        let Some(first) = queue.waiters.values().next() else {
+            queues.remove(self.keys);
+            self.queues.count.store(queues.len(), Relaxed);
+            if queues.len() < queues.capacity() / 8 {
+                queues.shrink_to_fit();
             }
             return;
         };
@@ -176,9 +176,9 @@ impl Drop for Seat<'_> {
             return;
         }
         first.wake.notify_one();
-        // All for whom there are tokens ask at once, so a line moves faster than one a round trip.
+        // All for whom there are tokens ask at once, so a queue moves faster than one a round trip.
         let Some(spare) = &mut self.spare else { return };
-        for waiter in line.waiters.values_mut() {
+        for waiter in queue.waiters.values_mut() {
             if spare.iter().zip(&waiter.costs).any(|(spare, cost)| spare < cost) {
                 break;
             }

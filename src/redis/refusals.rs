@@ -14,20 +14,20 @@ const TRUST_NANOS: u64 = 50_000_000;
 const SLOTS: usize = 4096;
 
 pub(super) struct Refusals {
-    slots: Box<[Mutex<Slot>]>,
+    slots: Box<[Mutex<CacheSlot>]>,
     hasher: ahash::RandomState,
     clock: Arc<dyn Clock>,
 }
 
 #[derive(Default)]
-struct Slot {
+struct CacheSlot {
     /// Counts the calls that may have raised a balance. A reply from before one is not kept.
     epoch: u64,
-    refusal: Option<Box<Refusal>>,
+    refusal: Option<Box<CachedRefusal>>,
 }
 
 /// The server saw `level` at some moment between `sent` and `received`.
-struct Refusal {
+struct CachedRefusal {
     key: [Box<str>; 2],
     level: Level,
     sent: u64,
@@ -43,7 +43,7 @@ pub(super) struct Miss {
     outdated: bool,
 }
 
-impl Refusal {
+impl CachedRefusal {
     fn is_of(&self, [start, key]: Parts<'_>) -> bool {
         *self.key[1] == *key && *self.key[0] == *start
     }
@@ -65,7 +65,7 @@ impl Refusals {
         let slot = lock(&self.slots[index]);
         let now = self.clock.now_nanos();
         let refusal = slot.refusal.as_ref().filter(|refusal| refusal.is_of(key));
-        if let Some(Refusal { level, sent, received, .. }) = refusal.map(Box::as_ref) {
+        if let Some(CachedRefusal { level, sent, received, .. }) = refusal.map(Box::as_ref) {
             // Decide on the most refill that there can have been, and report the least.
             let oldest = now.wrapping_sub(*sent);
             if n > 0
@@ -85,8 +85,9 @@ impl Refusals {
             return;
         }
         let (sent, received) = (miss.sent, self.clock.now_nanos());
-        let refusal = refused_at
-            .map(|level| Box::new(Refusal { key: key.map(Box::from), level, sent, received }));
+        let refusal = refused_at.map(|level| {
+            Box::new(CachedRefusal { key: key.map(Box::from), level, sent, received })
+        });
         let mut slot = lock(&self.slots[miss.slot]);
         if slot.epoch == miss.epoch {
             slot.refusal = refusal;

@@ -9,48 +9,28 @@ use std::time::Duration;
 
 use redis::Value;
 use redis::cluster_routing::Slot;
-use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::dial::Target;
 use super::error::{Error, Outage};
 use super::exchange::{Fault, Reply};
-use super::node::{Call, Node, Ticket};
-use super::script::{Answer, Step};
-use crate::clock::Clock;
+use super::node::{Admission, Call, Fleet, Node};
+use super::script::{Instruction, Report};
+use super::settings::ClientSettings;
 
 /// How long to wait before asking again while servers disagree about a slot.
 const SETTLE: Duration = Duration::from_millis(5);
 
-pub(super) struct Settings {
-    pub(super) timeout: Duration,
-    pub(super) max_queued: usize,
-    /// For work that starts outside any runtime.
-    pub(super) runtime: Handle,
-    pub(super) script_clock: Option<Arc<dyn Clock>>,
-}
-
-impl Settings {
-    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        Handle::try_current().as_ref().unwrap_or(&self.runtime).spawn(task);
-    }
-
-    /// The time that replaces the server's, in microseconds.
-    pub(super) fn now(&self) -> Option<u64> {
-        self.script_clock.as_ref().map(|clock| clock.now_nanos() / 1000)
-    }
-}
-
 pub(super) struct Router {
-    pub(super) settings: Arc<Settings>,
+    pub(super) settings: Arc<ClientSettings>,
     /// The servers that the user named. Never empty.
     pub(super) seeds: Vec<Arc<Node>>,
-    map: RwLock<Map>,
+    map: RwLock<Topology>,
     this: Weak<Self>,
 }
 
 #[derive(Default)]
-struct Map {
+struct Topology {
     nodes: Vec<Arc<Node>>,
     /// Empty unless the servers are a cluster.
     owners: HashMap<Slot, Arc<Node>, ahash::RandomState>,
@@ -60,23 +40,19 @@ struct Map {
 pub(super) struct Admitted {
     call: Call,
     node: Arc<Node>,
-    ticket: Ticket,
+    admission: Admission,
     deadline: Instant,
 }
 
 impl Router {
-    pub(super) fn new(seeds: Vec<Target>, settings: Settings) -> Arc<Self> {
+    pub(super) fn new(seeds: Vec<Target>, settings: ClientSettings) -> Arc<Self> {
         let settings = Arc::new(settings);
         Arc::new_cyclic(|this: &Weak<Self>| {
             let node = |target| Node::new(target, settings.clone(), this.clone());
             let seeds: Vec<_> = seeds.into_iter().map(node).collect();
-            let map = RwLock::new(Map { nodes: seeds.clone(), ..Map::default() });
+            let map = RwLock::new(Topology { nodes: seeds.clone(), ..Topology::default() });
             Self { settings, seeds, map, this: this.clone() }
         })
-    }
-
-    pub(super) fn is_cluster(&self) -> bool {
-        !self.map.read().unwrap_or_else(PoisonError::into_inner).owners.is_empty()
     }
 
     /// The owner of `key`. If that is down or unknown, any server that can say who has it now.
@@ -100,27 +76,6 @@ impl Router {
         )
     }
 
-    /// Takes in the reply that `source` gave to `CLUSTER SLOTS`, and forgets servers that have left.
-    pub(super) fn learn(&self, source: &Target, slots: &Value) {
-        let Some(ranges @ [_, ..]) = slots.as_sequence() else { return };
-        let map = &mut *self.map.write().unwrap_or_else(PoisonError::into_inner);
-        let mut members = self.seeds.clone();
-        for range in ranges.iter().filter_map(Value::as_sequence) {
-            let [Value::Int(first), Value::Int(last), servers @ ..] = range else { continue };
-            for (rank, server) in servers.iter().filter_map(Value::as_sequence).enumerate() {
-                let [host, Value::Int(port), ..] = server else { continue };
-                let host: String = redis::from_redis_value_ref(host).unwrap_or_default();
-                let node = self.node(&mut map.nodes, source.at(&host, *port as u16));
-                if rank == 0 {
-                    let slots = (*first as u16..=*last as u16).filter_map(Slot::new);
-                    map.owners.extend(slots.map(|slot| (slot, node.clone())));
-                }
-                members.push(node);
-            }
-        }
-        map.nodes.retain(|node| members.iter().any(|member| Arc::ptr_eq(member, node)));
-    }
-
     /// The server that a redirection names, noted as the owner of `moved`.
     fn follow(&self, target: Target, moved: Option<&str>) -> Arc<Node> {
         let map = &mut *self.map.write().unwrap_or_else(PoisonError::into_inner);
@@ -131,18 +86,24 @@ impl Router {
 
     /// Gives a call its place behind all earlier ones. Without `direct` it is sent whether or not
     /// [`finish`](Self::finish) has begun, so long as the result is kept.
-    pub(super) fn admit(&self, steps: Arc<[Step]>, direct: bool) -> Result<Admitted, Error> {
-        let node = self.route(&steps[0].key);
-        let call = Call { steps, alone: false, asking: false };
-        let ticket = node.admit(&call, direct)?;
-        Ok(Admitted { call, node, ticket, deadline: Instant::now() + self.settings.timeout })
+    pub(super) fn admit(
+        &self,
+        instructions: Arc<[Instruction]>,
+        direct: bool,
+    ) -> Result<Admitted, Error> {
+        let node = self.route(&instructions[0].key);
+        let call = Call { instructions, alone: false, asking: false };
+        let admission = node.admit(&call, direct)?;
+        Ok(Admitted { call, node, admission, deadline: Instant::now() + self.settings.timeout })
     }
 
-    pub(super) async fn finish(&self, admitted: Admitted) -> Result<Vec<Answer>, Error> {
-        let Admitted { call, node, ticket, deadline } = admitted;
-        let reply = match ticket {
-            Ticket::Direct(link) => Box::pin(node.send_directly(link, &call)).await,
-            Ticket::Queued(receiver) => received(&node, timeout_at(deadline, receiver).await.ok()),
+    pub(super) async fn finish(&self, admitted: Admitted) -> Result<Vec<Report>, Error> {
+        let Admitted { call, node, admission, deadline } = admitted;
+        let reply = match admission {
+            Admission::Direct(link) => Box::pin(node.send_directly(link, &call)).await,
+            Admission::Queued(receiver) => {
+                received(&node, timeout_at(deadline, receiver).await.ok())
+            }
         };
         match reply {
             Ok(answers) => Ok(answers),
@@ -161,10 +122,10 @@ impl Router {
         mut call: Call,
         mut node: Arc<Node>,
         mut fault: Fault,
-    ) -> Result<Vec<Answer>, Error> {
+    ) -> Result<Vec<Report>, Error> {
         let mut tries = 0;
         loop {
-            let key = &call.steps[0].key;
+            let key = &call.instructions[0].key;
             call.asking = call.alone && matches!(fault, Fault::Ask(_));
             (node, call.alone) = match fault {
                 Fault::Final(error) => return Err(error),
@@ -181,14 +142,40 @@ impl Router {
                 sleep(SETTLE).await;
             }
             let reply = match node.admit(&call, false)? {
-                Ticket::Direct(link) => node.send_directly(link, &call).await,
-                Ticket::Queued(receiver) => received(&node, Some(receiver.await)),
+                Admission::Direct(link) => node.send_directly(link, &call).await,
+                Admission::Queued(receiver) => received(&node, Some(receiver.await)),
             };
             match reply {
                 Ok(answers) => return Ok(answers),
                 Err(next) => fault = next,
             }
         }
+    }
+}
+
+impl Fleet for Router {
+    fn is_cluster(&self) -> bool {
+        !self.map.read().unwrap_or_else(PoisonError::into_inner).owners.is_empty()
+    }
+
+    fn learn(&self, source: &Target, slots: &Value) {
+        let Some(ranges @ [_, ..]) = slots.as_sequence() else { return };
+        let map = &mut *self.map.write().unwrap_or_else(PoisonError::into_inner);
+        let mut members = self.seeds.clone();
+        for range in ranges.iter().filter_map(Value::as_sequence) {
+            let [Value::Int(first), Value::Int(last), servers @ ..] = range else { continue };
+            for (rank, server) in servers.iter().filter_map(Value::as_sequence).enumerate() {
+                let [host, Value::Int(port), ..] = server else { continue };
+                let host: String = redis::from_redis_value_ref(host).unwrap_or_default();
+                let node = self.node(&mut map.nodes, source.at(&host, *port as u16));
+                if rank == 0 {
+                    let slots = (*first as u16..=*last as u16).filter_map(Slot::new);
+                    map.owners.extend(slots.map(|slot| (slot, node.clone())));
+                }
+                members.push(node);
+            }
+        }
+        map.nodes.retain(|node| members.iter().any(|member| Arc::ptr_eq(member, node)));
     }
 }
 

@@ -11,8 +11,8 @@ use super::level::{Level, Terms};
 const SOURCE: &str = include_str!("bucket.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
-/// The most steps in a run. Lua passes at most 8,000 values to a function, and a step answers four.
-pub(super) const MAX_STEPS: usize = 1024;
+/// The most instructions in a run. Lua passes at most 8,000 values to a function, and an instruction answers four.
+pub(super) const MAX_INSTRUCTIONS: usize = 1024;
 
 /// Numbered as in the script.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,31 +41,31 @@ pub(super) struct Op {
     pub(super) keep: f64,
 }
 
-/// One operation on one bucket. A call is a list of steps, which run with nothing between them.
+/// One operation on one bucket. A call is a list of instructions, which run with nothing between them.
 #[derive(Debug)]
-pub(super) struct Step {
+pub(super) struct Instruction {
     pub(super) key: String,
     pub(super) terms: Terms,
     pub(super) op: Op,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Answer {
+pub(super) struct Report {
     /// 1 or 0 for a request that is granted or refused, and the tokens taken for [`Verb::UpTo`].
     pub(super) got: u64,
-    /// The bucket after the step.
+    /// The bucket after the instruction.
     pub(super) level: Level,
 }
 
-/// One read and one write of a bucket, with steps between them.
+/// One read and one write of a bucket, with instructions between them.
 struct Visit<'a> {
-    step: &'a Step,
+    instruction: &'a Instruction,
     /// Indices into [`Run::repeats`].
     first: usize,
     last: usize,
 }
 
-/// The same step so many times over, which the script decides with one division.
+/// The same instruction so many times over, which the script decides with one division.
 struct Repeat {
     op: Op,
     times: u16,
@@ -77,59 +77,61 @@ struct Repeat {
 pub(super) struct Run<'a> {
     visits: Vec<Visit<'a>>,
     repeats: Vec<Repeat>,
-    /// For each step of each call, its repeat and its place in that.
+    /// For each instruction of each call, its repeat and its place in that.
     places: Vec<(usize, u16)>,
 }
 
 impl<'a> Run<'a> {
-    pub(super) fn new(calls: impl ExactSizeIterator<Item = &'a [Step]>) -> Self {
+    pub(super) fn new(calls: impl ExactSizeIterator<Item = &'a [Instruction]>) -> Self {
         let count = calls.len();
         let mut run = Self {
             visits: Vec::with_capacity(count),
             repeats: Vec::with_capacity(count),
             places: Vec::with_capacity(count),
         };
-        // The latest visit to each key, if more steps may join it.
+        // The latest visit to each key, if more instructions may join it.
         let mut open = AHashMap::with_capacity(if count > 1 { count } else { 0 });
         for call in calls {
-            for step in call {
+            for instruction in call {
                 let new = run.visits.len();
                 let visit = if count == 1 || call.len() > 1 {
-                    open.remove(&*step.key);
+                    open.remove(&*instruction.key);
                     new
                 } else {
-                    let latest = open.entry(&*step.key).or_insert(new);
-                    if *latest != new && run.terms_of(*latest) != step.terms {
+                    let latest = open.entry(&*instruction.key).or_insert(new);
+                    if *latest != new && run.terms_of(*latest) != instruction.terms {
                         *latest = new;
                     }
                     *latest
                 };
-                run.push(visit, step);
+                run.push(visit, instruction);
             }
         }
         run
     }
 
     fn terms_of(&self, visit: usize) -> Terms {
-        self.visits[visit].step.terms
+        self.visits[visit].instruction.terms
     }
 
-    /// Adds `step` to a visit, which is a new one if `visit` is past the end.
-    fn push(&mut self, visit: usize, step: &'a Step) {
+    /// Adds `instruction` to a visit, which is a new one if `visit` is past the end.
+    fn push(&mut self, visit: usize, instruction: &'a Instruction) {
         let new = self.repeats.len();
         if let Some(Visit { last, .. }) = self.visits.get_mut(visit) {
             let repeat = &mut self.repeats[*last];
-            if repeat.op == step.op && matches!(step.op.verb, Verb::Take | Verb::Check) {
+            if repeat.op == instruction.op
+                && matches!(instruction.op.verb, Verb::Take | Verb::Check)
+            {
                 self.places.push((*last, repeat.times));
                 repeat.times += 1;
                 return;
             }
             (repeat.next, *last) = (Some(new), new);
         } else {
-            self.visits.push(Visit { step, first: new, last: new });
+            self.visits.push(Visit { instruction, first: new, last: new });
         }
         self.places.push((new, 0));
-        self.repeats.push(Repeat { op: step.op, times: 1, visit, next: None });
+        self.repeats.push(Repeat { op: instruction.op, times: 1, visit, next: None });
     }
 
     /// The repeats in the order that the script runs them.
@@ -160,7 +162,7 @@ impl<'a> Run<'a> {
                 let _ = write!(program, "{}\0{}\0", terms.capacity, terms.rate());
             }
         }
-        let keys = self.visits.iter().map(|visit| &visit.step.key);
+        let keys = self.visits.iter().map(|visit| &visit.instruction.key);
         let bytes = 64 + program.len() + keys.clone().map(String::len).sum::<usize>();
         let mut command = Cmd::with_capacity(5 + keys.len(), bytes);
         match in_full {
@@ -175,12 +177,12 @@ impl<'a> Run<'a> {
         command
     }
 
-    /// The answer to every step of every call in turn, or the text of its key's error. `None` if
+    /// The answer to every instruction of every call in turn, or the text of its key's error. `None` if
     /// the reply is not the script's.
     pub(super) fn answers<'r>(
         &self,
         reply: &'r Value,
-    ) -> Option<impl Iterator<Item = Result<Answer, &'r str>>> {
+    ) -> Option<impl Iterator<Item = Result<Report, &'r str>>> {
         let [Value::BulkString(packed), faults @ ..] = reply.as_sequence()? else { return None };
         let (numbers, _) = packed.as_chunks::<8>();
         let (rows, _) = numbers.as_chunks::<4>();
@@ -207,10 +209,10 @@ impl<'a> Run<'a> {
             // The first `got` of a repeat were granted, and the level is what the last one left.
             let (n, later) = (op.amount as u64, (got as u64).checked_sub(u64::from(place) + 1));
             Ok(match (op.verb, later) {
-                (Verb::Take, Some(later)) => Answer { got: 1, level: level.plus(later * n) },
-                (Verb::Take, None) => Answer { got: 0, level },
-                (Verb::Check, _) => Answer { got: later.is_some().into(), level },
-                _ => Answer { got: got as u64, level },
+                (Verb::Take, Some(later)) => Report { got: 1, level: level.plus(later * n) },
+                (Verb::Take, None) => Report { got: 0, level },
+                (Verb::Check, _) => Report { got: later.is_some().into(), level },
+                _ => Report { got: got as u64, level },
             })
         }))
     }

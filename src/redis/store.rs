@@ -8,16 +8,15 @@ use futures_util::future::join_all;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
+use super::client::Client;
 use super::dial::Target;
 use super::error::Error;
-use super::key::{self, check_name};
-use super::limiter::RedisLimiter;
-use super::queue::Lines;
+use super::key::check_name;
+use super::queue::Queues;
 use super::refusals::Refusals;
-use super::router::{Admitted, Router, Settings};
-use super::script::{Answer, Step};
+use super::router::Router;
+use super::settings::ClientSettings;
 use crate::clock::{Clock, DefaultClock};
-use crate::quota::Quota;
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -36,16 +35,7 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct RedisStore(pub(super) Arc<Shared>);
-
-pub(super) struct Shared {
-    pub(super) router: Arc<Router>,
-    pub(super) refusals: Refusals,
-    pub(super) lines: Lines,
-    /// Has a receiver for each settlement on its way.
-    pub(super) settling: watch::Sender<()>,
-    pub(super) prefix: String,
-}
+pub struct RedisStore(pub(super) Arc<Client>);
 
 /// The settings of a [`RedisStore`].
 ///
@@ -117,16 +107,6 @@ impl RedisStore {
         StoreBuilder { sentinels, ..Self::builder(primary) }
     }
 
-    /// The limit called `name`. Limiters with the same prefix and name share their buckets, in any
-    /// process and under any quota, and no others do. [`RedisStore`] has an example.
-    ///
-    /// # Errors
-    /// Unless the name is 1 to 128 ASCII letters, digits, `-`, `_` and `.`.
-    pub fn limiter(&self, name: &str, quota: Quota) -> Result<RedisLimiter, Error> {
-        check_name("limiter name", name, "-_.")?;
-        Ok(RedisLimiter::new(self.clone(), name, quota))
-    }
-
     /// Waits until no [settlement](super::RedisBucket::settle) is on its way. Call it before the
     /// program exits.
     ///
@@ -138,29 +118,6 @@ impl RedisStore {
     /// ```
     pub async fn flush(&self) {
         self.0.settling.closed().await;
-    }
-}
-
-impl Shared {
-    /// Admits a call that may change a balance in any way. `direct` is as for [`Router::admit`].
-    pub(super) fn admit(&self, steps: &Arc<[Step]>, direct: bool) -> Result<Admitted, Error> {
-        let admitted = self.router.admit(steps.clone(), direct);
-        steps.iter().for_each(|step| self.refusals.forget(key::split(&step.key)));
-        admitted
-    }
-
-    pub(super) async fn run(&self, steps: Arc<[Step]>) -> Result<Vec<Answer>, Error> {
-        self.finish(&steps, self.admit(&steps, true)?).await
-    }
-
-    pub(super) async fn finish(
-        &self,
-        steps: &[Step],
-        call: Admitted,
-    ) -> Result<Vec<Answer>, Error> {
-        let answers = self.router.finish(call).await;
-        steps.iter().for_each(|step| self.refusals.forget(key::split(&step.key)));
-        answers
     }
 }
 
@@ -213,17 +170,18 @@ impl StoreBuilder {
             urls.iter().map(|url| Target::parse(url, &sentinels)).collect::<Result<_, _>>()?;
         let runtime = Handle::try_current().map_err(|error| Error::Invalid(error.to_string()))?;
         let clock = script_clock.clone().unwrap_or_else(|| Arc::new(DefaultClock::new()));
-        let router = Router::new(seeds, Settings { timeout, max_queued, runtime, script_clock });
+        let router =
+            Router::new(seeds, ClientSettings { timeout, max_queued, runtime, script_clock });
 
         join_all(router.seeds.iter().map(|seed| seed.start())).await;
         if let Some(outage) = router.seeds.iter().find_map(|s| s.outage().filter(|o| o.rejected)) {
             return Err(Error::Invalid(format!("Redis turned down the connection at {outage}")));
         }
         let (refusals, settling) = (Refusals::new(clock), watch::Sender::new(()));
-        Ok(RedisStore(Arc::new(Shared {
+        Ok(RedisStore(Arc::new(Client {
             router,
             refusals,
-            lines: Lines::default(),
+            queues: Queues::default(),
             settling,
             prefix,
         })))

@@ -30,7 +30,7 @@ fn balance_after_a_lost_race(start: u64, stall: f64) -> f64 {
 }
 
 #[test]
-fn g1_a_late_rollback_mints_nothing_and_a_prompt_one_loses_nothing() {
+fn a_late_rollback_mints_nothing_and_a_prompt_one_loses_nothing() {
     for (start, stall, left) in
         [(10, 5.0, 0.0), (10, 2.0, 3.0), (10, 0.0, 5.0), (6, 3.0, 5.0), (6, 6.0, 3.0)]
     {
@@ -40,7 +40,7 @@ fn g1_a_late_rollback_mints_nothing_and_a_prompt_one_loses_nothing() {
 
 #[cfg(feature = "keyed")]
 #[test]
-fn g2_a_refused_request_is_charged_nowhere() {
+fn a_refused_request_is_charged_nowhere() {
     for order in [[0, 1], [1, 0]] {
         let global = bucket("1/min burst 10");
         let keyed = tokenwell::KeyedLimiter::<String, _>::with_clock(
@@ -58,7 +58,7 @@ fn g2_a_refused_request_is_charged_nowhere() {
 }
 
 #[test]
-fn g3_the_longest_wait_and_the_tightest_grant_are_reported() {
+fn the_longest_wait_and_the_tightest_grant_are_reported() {
     let (fast, slow, roomy) = (bucket("1/s"), bucket("1/min"), bucket("9/s"));
     let all = AllOf::new(vec![roomy.cost(1), fast.cost(1), slow.cost(1), roomy.cost(0)]);
     assert_eq!(all.try_acquire().unwrap().remaining(), 0);
@@ -68,7 +68,7 @@ fn g3_the_longest_wait_and_the_tightest_grant_are_reported() {
     }
     let never = AllOf::new([slow.cost(1), fast.cost(2)]).acquire_blocking().unwrap_err();
     assert_eq!((never.retry_after(), never.limit_index()), (None, 1));
-    assert!(AllOf::new([]).acquire_blocking().is_ok());
+    assert!(AllOf::new([slow.cost(1); 0]).acquire_blocking().is_ok());
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn assert_waits(verdict: Result<Granted, Denied>, seconds: f64) {
 }
 
 #[test]
-fn a1_idling_adds_no_token() {
+fn idling_adds_no_token() {
     on_every_clock("5/s", |bucket, clock| {
         assert_eq!(drain(&bucket), 5);
         clock.advance(secs(2.0));
@@ -30,7 +30,7 @@ fn a1_idling_adds_no_token() {
 }
 
 #[test]
-fn a2_an_impossible_request_is_never() {
+fn an_impossible_request_is_never() {
     on_every_clock("10/s", |bucket, _| {
         for n in [11, 1 << 32, u64::MAX] {
             for verdict in [bucket.try_acquire(n), bucket.check(n), bucket.acquire_blocking(n)] {
@@ -47,7 +47,7 @@ fn a2_an_impossible_request_is_never() {
 }
 
 #[test]
-fn a3_idling_full_gives_one_burst() {
+fn idling_full_gives_one_burst() {
     on_every_clock("20/s burst 100", |bucket, clock| {
         let drained = [5.0, 0.0, 1.0].map(|step| {
             clock.advance(secs(step));
@@ -69,7 +69,7 @@ fn zero_tokens_are_granted_even_in_debt_or_paused() {
 }
 
 #[test]
-fn b1_b2_fast_rates_are_not_rounded() {
+fn fast_rates_are_not_rounded() {
     for (text, per_milli) in
         [("6e8/s burst 1e6", 600_000), ("5e9/s burst 1e10", 5_000_000), ("1e12/s", 1_000_000_000)]
     {
@@ -85,7 +85,7 @@ fn b1_b2_fast_rates_are_not_rounded() {
 }
 
 #[test]
-fn b3_polling_keeps_the_remainder() {
+fn polling_keeps_the_remainder() {
     on_every_clock("10/s", |bucket, clock| {
         drain(&bucket);
         let granted = (1..=1000).filter(|_| {
@@ -97,7 +97,7 @@ fn b3_polling_keeps_the_remainder() {
 }
 
 #[test]
-fn b4_a_wait_counts_a_partial_token() {
+fn a_wait_counts_a_partial_token() {
     on_every_clock("1/s", |bucket, clock| {
         drain(&bucket);
         clock.advance(secs(0.2));
@@ -106,7 +106,7 @@ fn b4_a_wait_counts_a_partial_token() {
 }
 
 #[test]
-fn c1_c2_long_idling_leaves_the_bucket_exactly_full() {
+fn long_idling_leaves_the_bucket_exactly_full() {
     let idles =
         [7 * 86_400_000_000_000, (1 << 32) * 1000 + 1, (1 << 32) * 1_000_000 + 1, 10 * YEAR];
     for (text, idle) in
@@ -161,7 +161,7 @@ fn no_reading_or_argument_panics_or_overfills() {
 }
 
 #[test]
-fn d1_readings_out_of_order_mint_nothing() {
+fn readings_out_of_order_mint_nothing() {
     for origin in [0, 9 * YEAR] {
         let dial = Dial::default();
         dial.set(origin);
@@ -228,7 +228,7 @@ fn no_verb_mints_while_the_clock_is_years_behind() {
 }
 
 #[test]
-fn f1_a_raised_rate_shortens_the_wait() {
+fn a_raised_rate_shortens_the_wait() {
     on_every_clock("1/h burst 10", |bucket, clock| {
         drain(&bucket);
         clock.advance(secs(60.0));
@@ -242,7 +242,7 @@ fn f1_a_raised_rate_shortens_the_wait() {
 }
 
 #[test]
-fn f2_a_new_rate_does_not_apply_to_the_past() {
+fn a_new_rate_does_not_apply_to_the_past() {
     on_every_clock("1/s burst 100", |bucket, clock| {
         drain(&bucket);
         clock.advance(secs(10.0));
@@ -254,7 +254,7 @@ fn f2_a_new_rate_does_not_apply_to_the_past() {
 }
 
 #[test]
-fn f3_an_old_capacity_does_not_linger() {
+fn an_old_capacity_does_not_linger() {
     on_every_clock("1/s burst 20", |bucket, _| {
         bucket.set_quota(quota("1/s burst 10"));
         assert_eq!(bucket.available(), 10.0);

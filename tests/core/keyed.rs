@@ -21,7 +21,7 @@ fn idle(limiter: &KeyedLimiter<u64, ManualClock>, clock: &ManualClock, seconds: 
 }
 
 #[test]
-fn h1_traffic_on_one_key_drops_the_others() {
+fn traffic_on_one_key_drops_the_others() {
     let (limiter, clock) = keyed::<u64>("1/s burst 10");
     (0..100_000).for_each(|key| assert!(limiter.try_acquire(&key, 1).is_ok()));
     assert_eq!(limiter.len(), 100_000);
@@ -33,7 +33,7 @@ fn h1_traffic_on_one_key_drops_the_others() {
 }
 
 #[test]
-fn h2_eviction_hands_out_no_new_burst() {
+fn eviction_hands_out_no_new_burst() {
     let (limiter, clock) = keyed::<u64>("1/min burst 10");
     let drained = (0..=600).map(|_| {
         let drained = limiter.bucket(&1).try_acquire_up_to(10);

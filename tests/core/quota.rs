@@ -15,7 +15,7 @@ fn assert_names(result: Result<Quota, QuotaError>, cause: &str) {
 }
 
 #[test]
-fn c3_values_past_a_limit_are_named() {
+fn values_past_a_limit_are_named() {
     for (rate, cause) in [
         (0.0, "zero"),
         (-0.0, "zero"),

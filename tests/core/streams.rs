@@ -56,7 +56,7 @@ impl Write for Short {
 }
 
 #[test]
-fn i1_a_buffer_above_the_capacity_moves_in_pieces() {
+fn a_buffer_above_the_capacity_moves_in_pieces() {
     let (data, clock) = (noise(32_768), Jumping::default());
     let mut copy = vec![0; 32_768];
     let mut reader = Throttled::new(&data[..], shared("1024/s", clock.clone()));
@@ -71,7 +71,7 @@ fn i1_a_buffer_above_the_capacity_moves_in_pieces() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn i1_async() {
+async fn an_async_buffer_above_the_capacity_moves_in_pieces() {
     let (data, start) = (noise(32_768), Instant::now());
     let mut copy = vec![0; 32_768];
     let mut reader = AsyncThrottled::new(&data[..], shared("1024/s", TokioClock::new()));
@@ -84,7 +84,7 @@ async fn i1_async() {
 }
 
 #[test]
-fn i2_only_the_bytes_that_moved_are_charged() {
+fn only_the_bytes_that_moved_are_charged() {
     let (bucket, mut buf) = (shared("32768/s", ManualClock::new()), vec![0; 32_768]);
     let mut stream = Throttled::new(Short(300), Arc::clone(&bucket));
     (0..100).for_each(|_| assert_eq!(stream.read(&mut buf).unwrap(), 300));
@@ -96,7 +96,7 @@ fn i2_only_the_bytes_that_moved_are_charged() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn i2_async_and_a_stream_that_is_not_ready_holds_no_tokens() {
+async fn async_and_a_stream_that_is_not_ready_holds_no_tokens() {
     let (bucket, (near, far)) = (shared("1000/s", ManualClock::new()), duplex(300));
     let mut near = AsyncThrottled::new(near, Arc::clone(&bucket));
     assert!(timeout(secs(1.0), near.read(&mut [0; 1000])).await.is_err());

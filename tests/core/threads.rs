@@ -24,7 +24,7 @@ fn saturating_threads_get_no_more_than_the_bound() {
 }
 
 #[test]
-fn d2_two_racers_always_get_the_two_tokens() {
+fn two_racers_always_get_the_two_tokens() {
     const RACES: usize = 500_000;
     const BATCH: usize = 10_000;
     for _ in 0..RACES / BATCH {

@@ -79,21 +79,21 @@ async fn cancel(task: JoinHandle<Ended>) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn e1_limiting_goes_on_after_idling() {
+async fn limiting_goes_on_after_idling() {
     let rig = Rig::full("1/s burst 2");
     sleep(secs(30.0)).await;
     assert_eq!(ends(rig.crowd(5).await).await, [30.0, 30.0, 31.0, 32.0, 33.0].map(Ok));
 }
 
 #[tokio::test(start_paused = true)]
-async fn e2_a_cancelled_wait_keeps_no_tokens() {
+async fn a_cancelled_wait_keeps_no_tokens() {
     let rig = Rig::empty("1/s");
     assert!(timeout(secs(0.5), rig.bucket.acquire(1)).await.is_err());
     assert_eq!(ends([rig.wait(1).await]).await, [Ok(1.0)]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn e3_cancelling_anywhere_in_the_line_doubles_no_slot() {
+async fn cancelling_anywhere_in_the_line_doubles_no_slot() {
     for cancelled in 0..3 {
         let rig = Rig::empty("10/s burst 2");
         let mut tasks = vec![rig.wait(2).await, rig.wait(2).await, rig.wait(2).await];
@@ -104,7 +104,7 @@ async fn e3_cancelling_anywhere_in_the_line_doubles_no_slot() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn e4_neither_small_waiters_nor_takers_starve_a_large_one() {
+async fn neither_small_waiters_nor_takers_starve_a_large_one() {
     let rig = Rig::empty("10/s");
     let mut tasks = vec![rig.wait(10).await];
     for ahead in 0..5 {
@@ -119,12 +119,12 @@ async fn e4_neither_small_waiters_nor_takers_starve_a_large_one() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn e5_sleepers_are_charged() {
+async fn sleepers_are_charged() {
     assert_eq!(ends(Rig::empty("1/s").crowd(3).await).await, [1.0, 2.0, 3.0].map(Ok));
 }
 
 #[tokio::test(start_paused = true)]
-async fn e6_every_verb_retimes_those_who_wait() {
+async fn every_verb_retimes_those_who_wait() {
     type Verb = fn(&TokenBucket<TokioClock>);
     let verbs: [(Verb, [Ended; 2]); 9] = [
         (|bucket| bucket.set_quota(quota("99/s burst 100")), [Ok(2.0), Ok(3.0)]),

@@ -32,7 +32,7 @@ fn assert_clients(header: &str, cases: &[(&str, &str)]) {
 }
 
 #[test]
-fn j4_the_walk_starts_at_the_right_of_the_last_line() {
+fn the_walk_starts_at_the_right_of_the_last_line() {
     let layer = frozen("1/min").trust_proxies(["10.0.0.0/8"]).unwrap();
     let (layer, keys) = watched(layer, |decision| decision.key().unwrap().to_string());
     for peer in [PROXY, "203.0.113.5"] {

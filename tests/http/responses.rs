@@ -9,7 +9,7 @@ use crate::common::secs;
 use crate::support::*;
 
 #[test]
-fn j1_retry_after_is_rounded_up_and_long_enough() {
+fn retry_after_is_rounded_up_and_long_enough() {
     for (wait, header) in [(0.2, 1), (1.5, 2), (2.0, 2), (2.000_001, 3), (0.000_001, 1), (60.0, 60)]
     {
         let (layer, clock) = timed("1/min");

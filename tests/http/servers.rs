@@ -48,7 +48,7 @@ async fn both(limit: impl Fn() -> RateLimitLayer) -> [String; 2] {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn j2_every_connection_shares_the_limit() {
+async fn every_connection_shares_the_limit() {
     for url in both(|| RateLimitLayer::per_ip(quota("1/h burst 5"))).await {
         assert_eq!(passed(20, &[&url]).await, 5);
     }
@@ -92,7 +92,7 @@ async fn each_peer_has_its_own_bucket_whatever_it_claims() {
 }
 
 #[tokio::test]
-async fn j3_a_port_is_no_part_of_the_key() {
+async fn a_port_is_no_part_of_the_key() {
     for url in both(|| frozen("1/min").trust_proxies(["127.0.0.1"]).unwrap()).await {
         for (forwarded, status, client) in [
             ("192.0.2.1:5000", 200, Some("192.0.2.1")),

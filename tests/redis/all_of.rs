@@ -8,7 +8,7 @@ use crate::common::{quota, secs};
 use crate::rig::*;
 
 #[tokio::test]
-async fn g2_a_refused_request_is_charged_to_none_in_either_order() {
+async fn a_refused_request_is_charged_to_none_in_either_order() {
     let rig = Rig::new().await;
     let wide = rig.limiter("1/min burst 10");
     let narrow = rig.store.limiter("narrow", quota("1/min burst 2")).unwrap();
@@ -27,7 +27,7 @@ async fn g2_a_refused_request_is_charged_to_none_in_either_order() {
 }
 
 #[tokio::test]
-async fn g3_the_longest_wait_is_reported_with_its_limit() {
+async fn the_longest_wait_is_reported_with_its_limit() {
     let rig = Rig::new().await;
     let limiters = [("free", "unlimited"), ("second", "1/s"), ("minute", "1/min")]
         .map(|(name, text)| rig.store.limiter(name, quota(text)).unwrap());

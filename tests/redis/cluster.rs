@@ -52,7 +52,7 @@ fn key_on(nodes: &[Server], index: usize) -> String {
 }
 
 #[tokio::test]
-async fn k4_every_key_is_limited_and_calls_merge_by_slot() {
+async fn every_key_is_limited_and_calls_merge_by_slot() {
     let nodes = cluster(0);
     let limiter = limiter_of(patient(&nodes[0].url()), "1/h burst 2").await;
     let other = limiter.store().limiter("other", quota("1/h")).unwrap();

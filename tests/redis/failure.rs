@@ -33,7 +33,7 @@ async fn cut_off(policy: OnOutage) -> (Server, RedisLimiter, Arc<Mutex<Vec<Strin
 }
 
 #[tokio::test]
-async fn k2_a_flushed_script_is_no_error() {
+async fn a_flushed_script_is_no_error() {
     let server = Server::start();
     let limiter = limiter_of(patient(&server.url()), "1/h burst 2").await;
     limiter.try_acquire("k", 1).await.unwrap();
@@ -43,7 +43,7 @@ async fn k2_a_flushed_script_is_no_error() {
 }
 
 #[tokio::test]
-async fn k3_a_call_whose_reply_is_lost_is_an_error_and_charged_once() {
+async fn a_call_whose_reply_is_lost_is_an_error_and_charged_once() {
     let server = Server::start();
     let proxy = Proxy::to(&server).await;
     let limiter = hasty(&proxy.url, "5/day").await;

@@ -140,7 +140,7 @@ async fn names_prefixes_and_quotas_keep_buckets_apart() {
 }
 
 #[tokio::test]
-async fn k1_the_key_lives_until_the_bucket_is_full_debt_counted() {
+async fn the_key_lives_until_the_bucket_is_full_debt_counted() {
     let rig = Rig::new().await;
     let limiter = rig.limiter("1/s burst 100");
     drain(&limiter, "k").await;
@@ -165,7 +165,7 @@ async fn a_key_expires_by_itself_and_looking_stores_none() {
 }
 
 #[tokio::test]
-async fn k5_time_is_the_servers_to_the_microsecond() {
+async fn time_is_the_servers_to_the_microsecond() {
     let rig = Rig::new().await;
     let (a, b) = (rig.limiter("10/s"), rig.stranger("10/s").await);
     rig.advance(0.999);
@@ -184,7 +184,7 @@ async fn k5_time_is_the_servers_to_the_microsecond() {
 }
 
 #[tokio::test]
-async fn k6_two_quotas_in_turn_admit_at_most_both_added() {
+async fn two_quotas_in_turn_admit_at_most_both_added() {
     for calls_by_a in [1, 2] {
         let rig = Rig::new().await;
         let (a, b) = (rig.limiter("10/s"), rig.stranger("1/s burst 100").await);

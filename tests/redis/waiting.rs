@@ -45,7 +45,7 @@ async fn granted_in(rig: &Rig, seconds: f64, waiter: Waiter) {
 }
 
 #[tokio::test]
-async fn e5_each_sleeper_is_charged() {
+async fn each_sleeper_is_charged() {
     let (rig, limiter) = emptied("1/s").await;
     let mut waiters = vec![];
     for _ in 0..3 {
@@ -57,7 +57,7 @@ async fn e5_each_sleeper_is_charged() {
 }
 
 #[tokio::test]
-async fn e5_on_the_servers_clock_no_waiter_of_any_process_returns_early() {
+async fn on_the_servers_clock_no_waiter_of_any_process_returns_early() {
     let server = Server::start();
     let mut limiters = vec![];
     for _ in 0..3 {
@@ -77,7 +77,7 @@ async fn e5_on_the_servers_clock_no_waiter_of_any_process_returns_early() {
 }
 
 #[tokio::test]
-async fn e4_nothing_smaller_passes_a_large_waiter_but_the_urgent() {
+async fn nothing_smaller_passes_a_large_waiter_but_the_urgent() {
     let (rig, limiter) = emptied("1/s burst 10").await;
     let large = line_up(&limiter, 10, Wait::forever()).await;
     let small = line_up(&limiter, 1, Wait::forever()).await;
@@ -91,7 +91,7 @@ async fn e4_nothing_smaller_passes_a_large_waiter_but_the_urgent() {
 }
 
 #[tokio::test]
-async fn e3_those_behind_a_dropped_waiter_move_up() {
+async fn those_behind_a_dropped_waiter_move_up() {
     let (rig, limiter) = emptied("1/s burst 2").await;
     let a = line_up(&limiter, 2, Wait::forever()).await;
     let b = line_up(&limiter, 2, Wait::forever()).await;

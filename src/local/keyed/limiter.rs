@@ -9,7 +9,7 @@ use super::promoted::convert;
 use super::sweep::Sweeper;
 use crate::clock::{Clock, DefaultClock};
 #[cfg(doc)]
-use crate::local::TokenBucket;
+use crate::local::bucket::TokenBucket;
 use crate::quota::Quota;
 use crate::sync::{Mutex, lock};
 use crate::wait::DEFAULT_MAX_WAITERS;
