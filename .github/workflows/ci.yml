@@ -18,6 +18,7 @@ jobs:
       - run: .ci/run
         env:
           RUSTUP_TOOLCHAIN: 1.95.0
+          TOKENWELL_INSTALL: 1
 
   rust-version:
     runs-on: ubuntu-latest

@@ -1,6 +1,6 @@
 //! The promises on real threads and the real clock.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 
 use tokenwell::{Clock, DefaultClock, ManualClock, StdClock, TokenBucket};
@@ -10,17 +10,40 @@ use crate::common::{quota, race, secs};
 #[test]
 fn saturating_threads_get_no_more_than_the_bound() {
     for text in ["1000/s burst 5", "1e6/s burst 1000", "3e7/s burst 1"] {
-        let (bucket, start) = (TokenBucket::new(quota(text)), Instant::now());
-        let granted = race(8, |thread| {
-            let n = (thread as u64 % 3 + 1).min(bucket.quota().capacity());
-            let verdicts = std::iter::repeat_with(|| bucket.try_acquire(n));
-            n * verdicts.take_while(|_| start.elapsed() < secs(0.3)).flatten().count() as u64
+        let (start, bucket) = (Instant::now(), TokenBucket::new(quota(text)));
+        let (capacity, rate) = (bucket.quota().capacity(), bucket.quota().tokens_per_second());
+        // Each thread goes on until all together have had several bucketfuls, however slow the machine.
+        let (granted, least) = (AtomicU64::new(0), 20 * capacity);
+        race(8, |thread| {
+            let n = (thread as u64 % 3 + 1).min(capacity);
+            while start.elapsed() < secs(0.3) || granted.load(SeqCst) < least {
+                assert!(start.elapsed() < secs(60.0), "{text}: the bucket does not refill");
+                granted.fetch_add(
+                    (0..64).filter(|_| bucket.try_acquire(n).is_ok()).count() as u64 * n,
+                    SeqCst,
+                );
+            }
         });
-        let (granted, quota) = (granted.into_iter().sum::<u64>() as f64, bucket.quota());
-        let bound =
-            quota.capacity() as f64 + quota.tokens_per_second() * start.elapsed().as_secs_f64();
-        assert!(granted <= bound, "{text}: {granted} granted, but the bound is {bound}");
+        let (granted, bound) =
+            (granted.into_inner(), capacity as f64 + rate * start.elapsed().as_secs_f64());
+        assert!(granted as f64 <= bound, "{text}: {granted} granted, but the bound is {bound}");
     }
+}
+
+#[test]
+fn saturating_threads_get_all_that_the_bucket_produces() {
+    // It starts empty and cannot fill up, so no stall loses a token.
+    let bucket = TokenBucket::new(quota("1e6/s burst 1e12"));
+    bucket.set_available(0);
+    let start = Instant::now();
+    let granted = race(8, |_| {
+        let verdicts =
+            std::iter::from_fn(|| (start.elapsed() < secs(0.3)).then(|| bucket.try_acquire(1)));
+        verdicts.flatten().count() as u64
+    });
+    let produced = start.elapsed().as_micros() as u64;
+    let granted = granted.into_iter().sum::<u64>() + bucket.try_acquire_up_to(u64::MAX);
+    assert!(granted + 1 >= produced, "{granted} granted of {produced}");
 }
 
 #[test]
@@ -71,14 +94,17 @@ fn takers_never_see_half_of_each_quota() {
 }
 
 #[test]
-fn the_default_clock_follows_the_os_and_never_falls() {
+fn the_default_clock_is_within_a_microsecond_of_the_os_and_never_falls() {
     let clock = DefaultClock::new();
     race(2, |_| {
         let mut last = 0;
         for _ in 0..300_000 {
             let (before, now, after) =
                 (StdClock.now_nanos(), clock.now_nanos(), StdClock.now_nanos());
-            assert!(last <= now && before < now + 1_000_000 && now < after + 1_000_000);
+            assert!(
+                last <= now && before < now + 1000 && now < after + 1000,
+                "{last}, {before}, {now}, {after}"
+            );
             last = now;
         }
     });
