@@ -292,11 +292,12 @@ impl Bench {
             table.row(&[name.into(), figure(1e6 / lone), figure(spread / 1e3)]);
         }
         let url = self.server.url();
-        let blocking = BlockingLimiter::connect(&url, HOT.quota()).unwrap();
+        let blocking = BlockingLimiter::connect(&url, "test", HOT.quota()).unwrap();
         let micros = median_micros(2000, || assert!(is_granted(blocking.try_acquire("key", 1))));
         table.row(&["BlockingLimiter::try_acquire", &figure(micros), ""]);
         let micros = median_micros(50, || {
-            let limiter = self.runtime.block_on(RedisLimiter::connect(&url, HOT.quota())).unwrap();
+            let limiter =
+                self.runtime.block_on(RedisLimiter::connect(&url, "test", HOT.quota())).unwrap();
             self.runtime.block_on(limiter.try_acquire("key", 1)).unwrap();
         });
         table.row(&["connect and the first call", &figure(micros), ""]);

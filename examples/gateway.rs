@@ -17,17 +17,14 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use axum::{Router, routing::get};
-use tokenwell::Quota;
 use tokenwell::http::RateLimitLayer;
-use tokenwell::redis::RedisLimiter;
+use tokenwell::{Quota, Store};
 use tokio::net::TcpListener;
 
 async fn serve() -> Result<(), Box<dyn Error>> {
     let quota: Quota = env::var("QUOTA").as_deref().unwrap_or("10/min burst 5").parse()?;
-    let (limit, place) = match env::var("REDIS_URL") {
-        Ok(url) => (RateLimitLayer::new(RedisLimiter::connect(&url, quota).await?), "Redis"),
-        Err(_) => (RateLimitLayer::per_ip(quota), "this process"),
-    };
+    let store = Store::connect(env::var("REDIS_URL").as_deref().unwrap_or("memory")).await?;
+    let limit = RateLimitLayer::new(store.limiter("gateway", quota)?);
     let proxies = env::var("PROXIES").unwrap_or_default();
     let limit = limit.trust_proxies(proxies.split_terminator(','))?;
 
@@ -37,7 +34,7 @@ async fn serve() -> Result<(), Box<dyn Error>> {
 
     let listener =
         TcpListener::bind(env::var("LISTEN").as_deref().unwrap_or("127.0.0.1:0")).await?;
-    println!("Each client gets {quota} on /api, counted in {place}; /free has no limit. Try:");
+    println!("Each client gets {quota} on /api; /free has no limit. Try:");
     println!("curl -i 'http://{}/api?try=[1-6]'", listener.local_addr()?);
     Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
 }

@@ -18,7 +18,7 @@ const RUN: Duration = Duration::from_secs(3);
 /// Asks for a token every millisecond or so, and counts the grants.
 #[tokio::main(flavor = "current_thread")]
 async fn work(url: &str) -> Result<u64, Box<dyn Error>> {
-    let limiter = RedisLimiter::connect(url, QUOTA.parse()?).await?;
+    let limiter = RedisLimiter::connect(url, "example", QUOTA.parse()?).await?;
     let (start, mut grants) = (Instant::now(), 0);
     while start.elapsed() < RUN {
         match limiter.try_acquire("shared_limit example", 1).await {

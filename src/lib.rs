@@ -22,6 +22,7 @@
 //! | One thing, at tens of millions of calls a second on many cores | [`ShardedBucket`] | |
 //! | One request against several limits | [`AllOf`] | |
 //! | Bytes through a reader or writer | [`io`] | |
+//! | The same program in memory or on Redis | `Store`, `Limiter` | `keyed` and `tokio` |
 //! | Across processes or machines | `redis::RedisLimiter` | `redis` |
 //! | HTTP or gRPC requests, in or out | `http::RateLimitLayer`, `http::WaitLayer` | `tower` |
 //!
@@ -31,7 +32,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `keyed` | `KeyedLimiter` |
-//! | `tokio` | `acquire` and the other async waits, `io::AsyncThrottled`, `TokioClock` |
+//! | `tokio` | `acquire` and the other async waits, `io::AsyncThrottled`, `TokioClock`; with `keyed`, `Store` and `Limiter` |
 //! | `serde` | `Serialize` and `Deserialize` for `Quota` and `SavedKey` |
 //! | `redis` | The module `redis`, with `keyed` and `tokio` |
 //! | `redis-tls` | `rediss://` URLs |
@@ -48,6 +49,8 @@ mod local;
 mod quota;
 #[cfg(feature = "redis")]
 pub mod redis;
+#[cfg(all(feature = "keyed", feature = "tokio"))]
+mod store;
 mod sync;
 mod verdict;
 mod wait;
@@ -56,11 +59,17 @@ mod word;
 #[cfg(feature = "tokio")]
 pub use clock::TokioClock;
 pub use clock::{Clock, DefaultClock, ManualClock, StdClock};
-pub use limiter::{AllOf, Cost};
+pub use limiter::AllOf;
+#[cfg(all(feature = "keyed", feature = "tokio"))]
+pub use limiter::dynamic::{
+    Adjustment, Answer, AnyCost, AsKey, Key, Limiter, LimiterBucket, LimiterCost, Permit, Refusal,
+};
 #[cfg(feature = "keyed")]
 pub use local::keyed::{BorrowedKey, KeyBucket, KeyedLimiter, OwnedKey, RestoreError, SavedKey};
-pub use local::{ShardedBucket, TokenBucket};
+pub use local::{Bucket, Cost, ShardedBucket, TokenBucket};
 pub use quota::{Quota, QuotaError};
+#[cfg(all(feature = "keyed", feature = "tokio"))]
+pub use store::{Store, StoreError};
 pub use verdict::{Denied, Granted, Reason};
 pub use wait::Wait;
 
@@ -71,6 +80,8 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/recipes.md")]
     struct Recipes;
+    #[doc = include_str!("../docs/limiter.md")]
+    struct Limiter;
     #[doc = include_str!("../docs/http.md")]
     struct Http;
     #[doc = include_str!("../docs/redis.md")]

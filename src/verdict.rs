@@ -26,13 +26,13 @@ impl Standing {
 
 /// The accessors that both verdicts have.
 macro_rules! standing_accessors {
-    ($field:tt, $example:literal) => {
+    ($example:literal) => {
         /// The whole tokens left in the bucket; `u64::MAX` if it is unlimited.
         ///
         #[doc = concat!($example, "assert_eq!(verdict.remaining(), 3);\n# Ok::<(), Box<dyn std::error::Error>>(())\n```")]
         #[inline]
         pub fn remaining(&self) -> u64 {
-            self.$field.remaining.min(self.$field.capacity)
+            self.standing.remaining.min(self.standing.capacity)
         }
 
         /// The bucket's capacity; `u64::MAX` if it is unlimited.
@@ -40,7 +40,7 @@ macro_rules! standing_accessors {
         #[doc = concat!($example, "assert_eq!(verdict.capacity(), 10);\n# Ok::<(), Box<dyn std::error::Error>>(())\n```")]
         #[inline]
         pub fn capacity(&self) -> u64 {
-            self.$field.capacity
+            self.standing.capacity
         }
 
         /// How long after the decision the bucket is full again, if nothing more is taken.
@@ -48,7 +48,16 @@ macro_rules! standing_accessors {
         #[doc = concat!($example, "assert_eq!(verdict.full_after().as_millis(), 700);\n# Ok::<(), Box<dyn std::error::Error>>(())\n```")]
         #[inline]
         pub fn full_after(&self) -> Duration {
-            Duration::from_nanos(self.$field.pace.nanos_for(self.$field.missing.into()))
+            Duration::from_nanos(self.standing.pace.nanos_for(self.standing.missing.into()))
+        }
+
+        /// Whether a fallback answered, for any of the limits, because its store was down. The
+        /// numbers are then the fallback's, and the store has not been charged.
+        ///
+        #[doc = concat!($example, "assert!(!verdict.is_fallback());\n# Ok::<(), Box<dyn std::error::Error>>(())\n```")]
+        #[inline]
+        pub fn is_fallback(&self) -> bool {
+            self.fallback
         }
     };
 }
@@ -62,18 +71,27 @@ macro_rules! standing_accessors {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Copy)]
-pub struct Granted(pub(crate) Standing);
+pub struct Granted {
+    pub(crate) standing: Standing,
+    pub(crate) fallback: bool,
+}
 
 impl Granted {
-    pub(crate) const UNLIMITED: Self = Self(Standing::timed(u64::MAX, u64::MAX, 0));
+    pub(crate) const UNLIMITED: Self = Self::new(Standing::timed(u64::MAX, u64::MAX, 0));
+
+    #[inline(always)]
+    pub(crate) const fn new(standing: Standing) -> Self {
+        Self { standing, fallback: false }
+    }
 
     /// Of two limits' grants, the one with fewer tokens left.
+    #[inline]
     pub(crate) fn or_tighter(self, other: Self) -> Self {
-        if other.remaining() < self.remaining() { other } else { self }
+        let tighter = if other.remaining() < self.remaining() { other } else { self };
+        Self { fallback: self.fallback || other.fallback, ..tighter }
     }
 
     standing_accessors!(
-        0,
         "```\n# use tokenwell::{ManualClock, Quota, TokenBucket};
 let bucket = TokenBucket::with_clock(Quota::per_second(10)?, ManualClock::new());
 let verdict = bucket.try_acquire(7)?;\n"
@@ -121,6 +139,7 @@ pub struct Denied {
     wait: Shortfall,
     reason: Reason,
     limit: u32,
+    pub(crate) fallback: bool,
 }
 
 /// What a refused request lacks. A `Result` keeps its own tag in this one, which is a whole word: in
@@ -136,20 +155,33 @@ impl Denied {
     /// A refusal for want of `units`.
     #[inline(always)]
     pub(crate) fn short(standing: Standing, units: i64) -> Self {
-        Self { standing, wait: Shortfall::Units(units), reason: Reason::TooFewTokens, limit: 0 }
+        Self {
+            standing,
+            wait: Shortfall::Units(units),
+            reason: Reason::TooFewTokens,
+            limit: 0,
+            fallback: false,
+        }
     }
 
     /// A refusal whose wait is known already.
     #[inline(always)]
     pub(crate) fn after(reason: Reason, standing: Standing, nanos: u64) -> Self {
-        Self { standing, wait: Shortfall::Nanos(nanos), reason, limit: 0 }
+        Self { standing, wait: Shortfall::Nanos(nanos), reason, limit: 0, fallback: false }
     }
 
+    #[inline]
     pub(crate) fn of_limit(self, index: usize) -> Self {
         Self { limit: index as u32, ..self }
     }
 
-    /// Of this refusal and an earlier limit's, the one with the longer wait.
+    /// This refusal as the end of a wait, for another `reason`.
+    #[cfg(all(feature = "keyed", feature = "tokio"))]
+    pub(crate) fn because(self, reason: Reason) -> Self {
+        Self { reason, ..self }
+    }
+
+    /// Of this refusal and an earlier limit's, the one with the longer wait. Of equals, the earlier.
     pub(crate) fn or_longer(self, earlier: Option<Self>) -> Self {
         let wait = |denied: &Self| denied.retry_after().unwrap_or(Duration::MAX);
         earlier.filter(|earlier| wait(earlier) >= wait(&self)).unwrap_or(self)
@@ -191,7 +223,6 @@ impl Denied {
     }
 
     standing_accessors!(
-        standing,
         "```\n# use tokenwell::{ManualClock, Quota, TokenBucket};
 let bucket = TokenBucket::with_clock(Quota::per_second(10)?, ManualClock::new());
 bucket.try_acquire(7)?;

@@ -24,6 +24,7 @@ fn decisions_allocate_nothing() {
         let _ = (bucket.try_acquire(1), sharded.try_acquire(1), keyed.try_acquire("known", 1));
         let _ = keyed.bucket_with("tiered", tier).try_acquire(1);
         let _ = AllOf::new([bucket.cost(1), keyed.bucket("known").cost(1)]).try_acquire();
+        let _ = AllOf::new(["known", "tiered"].map(|key| keyed.bucket(key).cost(1))).try_acquire();
         bucket.refund(1);
         assert!(pin!(bucket.acquire(1)).poll(&mut Context::from_waker(Waker::noop())).is_ready());
     };
@@ -42,7 +43,7 @@ fn keys_are_small_and_their_memory_comes_back() {
         keyed.try_acquire(&key, 1).unwrap();
         assert!(key < 100_000 || held() <= 40 * key as usize, "{} bytes for {key} keys", held());
     }
-    (0..20_000).for_each(|key| keyed.bucket_with(&key, Quota::new(5, 1.0).unwrap()).charge(1));
+    (0..20_000).for_each(|key| keyed.bucket_with(&key, Quota::new(15, 1.0).unwrap()).charge(1));
     (20_000..50_000).for_each(|key| keyed.bucket(&key).charge(10));
     clock.advance(Duration::from_secs(5));
     (0..30_000).for_each(|_| _ = keyed.try_acquire(&0, 1));

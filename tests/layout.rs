@@ -29,7 +29,19 @@ fn sources() -> BTreeMap<PathBuf, String> {
 /// The files that `code` names, as `crate::a::b::Item` or `super::b::Item`.
 fn imports(file: &Path, code: &str, all: &BTreeMap<PathBuf, String>) -> BTreeSet<PathBuf> {
     let folder = file.parent().unwrap();
-    let paths = code.split(|c: char| !(c.is_alphanumeric() || "_:".contains(c)));
+    // `a::{b, c}` names both `a::b` and `a::c`.
+    let mut flat = String::new();
+    for statement in code.split(';') {
+        match statement.split_once("::{").filter(|(start, _)| start.contains("use ")) {
+            Some((start, list)) => {
+                list.split(',')
+                    .filter(|name| name.trim() != "}")
+                    .for_each(|name| flat += &format!("{start}::{} ", name.trim()));
+            }
+            None => flat += &format!("{statement} "),
+        }
+    }
+    let paths = flat.split(|c: char| !(c.is_alphanumeric() || "_:".contains(c)));
     let resolve = |path: &str| {
         let (start, rest) = path.split_once("::")?;
         let mut at = match start {

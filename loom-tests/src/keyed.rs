@@ -107,3 +107,16 @@ fn two_first_takes_share_one_bucket() {
         assert_eq!(limiter.len(), 1);
     });
 }
+
+#[test]
+fn take_against_an_upgrade() {
+    model(|| {
+        let limiter = limiter(&Ticking::wide());
+        limiter.bucket(&0).charge(1);
+        let upgrade = |limiter: &Limiter| limiter.bucket_with(&0, quota("10/day")).charge(1);
+        let other = spawn(&limiter, upgrade);
+        assert!(limiter.try_acquire(&0, 1).is_ok());
+        other.join().unwrap();
+        assert_eq!(whole(limiter.bucket(&0).available()), 7);
+    });
+}

@@ -60,3 +60,14 @@ fn charge_against_collecting_from_two_limits() {
         );
     });
 }
+
+#[test]
+fn resume_against_joining() {
+    model(|| {
+        let bucket = bucket(1);
+        bucket.pause_for(std::time::Duration::MAX);
+        let resume = spawn(&bucket, |bucket| bucket.resume());
+        block_on(bucket.acquire(1)).unwrap();
+        resume.join().unwrap();
+    });
+}

@@ -8,10 +8,9 @@ use http::request::Parts;
 use http::{Extensions, HeaderMap, HeaderName, Request};
 use ipnet::IpNet;
 
-use super::address::Address;
 use super::error::{BadSetting, LayerError};
 use super::hops;
-use super::refusal::Refusal;
+use crate::limiter::dynamic::{Address, Refusal};
 
 /// The client's address as the layer resolved it: the one that
 /// [trusted proxies](super::RateLimitLayer::trust_proxies) forwarded, or else the peer's. It is

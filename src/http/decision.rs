@@ -1,7 +1,6 @@
 //! What hooks are told about one request.
 
-use super::key::Key;
-use super::refusal::Refusal;
+use crate::limiter::dynamic::{Key, Refusal};
 use crate::verdict::Granted;
 
 /// What a layer decided about one request. In a dry run, it is what would have been enforced.

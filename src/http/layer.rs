@@ -10,10 +10,10 @@ use tower_layer::Layer;
 
 use super::decision::Decision;
 use super::error::{BadSetting, LayerError};
-use super::limiter::Limiter;
 use super::rule::Rule;
 use super::service::{RateLimit, SharedSettings};
 use super::settings::Settings;
+use crate::limiter::dynamic::Limiter;
 use crate::local::keyed::KeyedLimiter;
 use crate::quota::Quota;
 

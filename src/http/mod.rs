@@ -18,18 +18,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod address;
 mod body;
 mod client_ip;
 mod decision;
 mod error;
 mod headers;
 mod hops;
-mod key;
 mod layer;
-mod limiter;
-mod limiters;
-mod refusal;
 mod response;
 mod rule;
 mod service;
@@ -40,10 +35,10 @@ pub use body::ResponseBody;
 pub use client_ip::ClientIp;
 pub use decision::Decision;
 pub use error::LayerError;
-pub use key::Key;
 pub use layer::RateLimitLayer;
-pub use limiter::{Answer, Limiter};
-pub use refusal::Refusal;
 pub use rule::Rule;
 pub use service::{RateLimit, ResponseFuture};
 pub use wait::{WaitLayer, Waiting};
+
+#[doc(no_inline)]
+pub use crate::limiter::dynamic::{Answer, Key, Limiter, Refusal};

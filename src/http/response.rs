@@ -8,8 +8,7 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::headers::{number, seconds_up};
-use super::key::DEFAULT_RULE;
-use super::refusal::Refusal;
+use crate::limiter::dynamic::{DEFAULT_RULE, Refusal};
 
 pub(super) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
@@ -32,7 +31,9 @@ fn statuses(refusal: &Refusal) -> (StatusCode, u64) {
         Refusal::Denied(_) => (StatusCode::TOO_MANY_REQUESTS, 8),
         Refusal::Outage(_) => (StatusCode::SERVICE_UNAVAILABLE, 14),
         Refusal::BadKeyHeader(_) | Refusal::KeyTooLong => (StatusCode::BAD_REQUEST, 3),
-        Refusal::NoPeerAddress | Refusal::NotKeyed => (StatusCode::INTERNAL_SERVER_ERROR, 13),
+        Refusal::NoPeerAddress | Refusal::NotKeyed | Refusal::Unsupported(_) => {
+            (StatusCode::INTERNAL_SERVER_ERROR, 13)
+        }
     }
 }
 

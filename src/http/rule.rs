@@ -1,7 +1,6 @@
 //! What a closure may say about one request.
 
-use super::key::Key;
-use super::refusal::Refusal;
+use crate::limiter::dynamic::{Key, Refusal};
 use crate::quota::Quota;
 
 /// How one request is limited. Whatever it leaves unsaid is as the layer has it.
@@ -60,7 +59,7 @@ impl Rule {
     /// Puts the request under `quota`, as the rule `name`.
     ///
     /// Each name has its own buckets, so that requests under a generous quota cannot refill a strict
-    /// one. A new quota under the same name keeps the balance, as a change of plan should.
+    /// one. A new quota under the same name keeps what was used, as a change of plan should.
     #[inline]
     pub fn quota(self, name: &'static str, quota: Quota) -> Self {
         Self { name: Some(name), quota: Some(quota), ..self }

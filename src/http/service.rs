@@ -11,13 +11,12 @@ use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::address::Address;
 use super::body::ResponseBody;
 use super::decision::Asked;
 use super::headers::LimitHeaders;
-use super::limiter::{Answer, When};
 use super::rule::Rule;
 use super::settings::Settings;
+use crate::limiter::dynamic::{Address, Answer, When};
 
 /// axum clones a service for every request. The padding keeps the settings, which every thread
 /// reads, off the line of that reference count.

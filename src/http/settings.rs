@@ -9,15 +9,14 @@ use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, Response};
 
-use super::address::Address;
 use super::client_ip::Proxies;
 use super::decision::{Asked, Decision};
 use super::headers::LimitHeaders;
-use super::key::{DEFAULT_IPV6_PREFIX, DEFAULT_RULE, Key};
-use super::limiter::{Answer, Limiter, When};
-use super::refusal::Refusal;
 use super::response;
 use super::rule::Rule;
+use crate::limiter::dynamic::{
+    Address, Answer, DEFAULT_IPV6_PREFIX, DEFAULT_RULE, Key, Limiter, Refusal, When,
+};
 use crate::verdict::Granted;
 
 type ChooseRule = dyn Fn(&Parts, Option<IpAddr>) -> Rule + Send + Sync;
@@ -122,7 +121,7 @@ impl Settings {
                 None => response::problem(refusal, Some(decision.rule())),
             };
             if let (true, Refusal::Denied(denied)) = (self.limit_headers, refusal)
-                && let Some(headers) = LimitHeaders::of(&Granted(denied.standing))
+                && let Some(headers) = LimitHeaders::of(&Granted::new(denied.standing))
             {
                 headers.write(&mut response);
             }

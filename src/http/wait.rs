@@ -9,11 +9,9 @@ use http::request::Parts;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::key::{DEFAULT_RULE, Key};
-use super::limiter::{BoxFuture, Limiter};
-use super::refusal::BoxError;
 use super::rule::Rule;
 use super::service::take_ready;
+use crate::limiter::dynamic::{BoxError, BoxFuture, DEFAULT_RULE, Key, Limiter};
 use crate::wait::Wait;
 
 /// Holds each of a client's requests back until it has its tokens. Every clone shares the limit,

@@ -5,7 +5,8 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use crate::clock::{Clock, DefaultClock};
-use crate::local::{Piece, TokenBucket};
+use crate::local::waiting::{self, Piece};
+use crate::local::{TokenBucket, verbs};
 use crate::word::{Balance, Step};
 
 /// A reader or writer that blocks to keep within a bucket's rate.
@@ -64,8 +65,8 @@ impl<T, C: Clock> Throttled<T, C> {
 impl<T, C: Clock> Throttled<T, C> {
     /// `len`, or the capacity if that is less.
     pub(super) fn fitting(&self, len: usize) -> usize {
-        let TokenBucket { storage, clock } = &*self.bucket;
-        let scale = storage.state.update(clock, |balance| Step::Keep(balance.scale));
+        let TokenBucket { state, clock, .. } = &*self.bucket;
+        let scale = state.update(clock, |balance| Step::Keep(balance.scale));
         if scale.is_unlimited() { len } else { len.min(scale.capacity.try_into().unwrap_or(len)) }
     }
 
@@ -87,7 +88,7 @@ impl<T, C: Clock> Throttled<T, C> {
     }
 
     fn pay_blocking(&self, len: usize) -> io::Result<Paid<C>> {
-        Paid::new(&self.bucket, self.bucket.piece_blocking(len as u64))
+        Paid::new(&self.bucket, waiting::piece_blocking(&*self.bucket, len as u64))
     }
 }
 
@@ -138,7 +139,7 @@ impl<C: Clock> Paid<C> {
 impl<C: Clock> Drop for Paid<C> {
     fn drop(&mut self) {
         if self.tokens > 0 {
-            self.bucket.adjust(|balance| balance.give_back(self.tokens, self.before));
+            verbs::adjust(&*self.bucket, |balance| balance.give_back(self.tokens, self.before));
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! [`Throttled`] wraps `Read` and `Write`, and with the feature `tokio`, `AsyncThrottled` wraps
 //! `AsyncRead` and `AsyncWrite`. Any number of them may share one bucket, and they take turns in
-//! its line. They charge the bytes that really moved, and move a buffer that is larger than the
+//! its queue. They charge the bytes that really moved, and move a buffer that is larger than the
 //! capacity in pieces.
 //!
 //! A write waits for its tokens before the bytes go out. A read waits after the bytes have come in

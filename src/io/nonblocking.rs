@@ -11,7 +11,8 @@ use tokio::task::JoinHandle;
 
 use super::blocking::{Paid, Throttled};
 use crate::clock::{Clock, DefaultClock};
-use crate::local::{TokenBucket, fit};
+use crate::local::TokenBucket;
+use crate::local::waiting::{self, fit};
 
 /// Tokens that a stream has left unused for this many nanoseconds are given back and asked for
 /// again, so that streams which resume together do not burst.
@@ -93,13 +94,16 @@ impl<C: Clock + 'static> Payment<C> {
             }
         }
         let mut n = len as u64;
-        while let Some(taken) = bucket.take_at_hand(n) {
+        while let Some(taken) = waiting::take_at_hand(&**bucket, n) {
             if let Some(piece) = fit(&mut n, taken) {
                 return Poll::Ready(Paid::new(bucket, piece));
             }
         }
         let shared = Arc::clone(bucket);
-        self.0 = Some(tokio::spawn(async move { Paid::new(&shared, shared.piece(n).await) }));
+        self.0 =
+            Some(tokio::spawn(
+                async move { Paid::new(&shared, waiting::piece(&*shared, n).await) },
+            ));
         self.poll(context, bucket, len)
     }
 }

@@ -1,21 +1,24 @@
 //! [`TokenBucket`] and its verbs that never wait.
 
 use std::fmt;
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use super::storage::{Access, Own, Storage};
+use super::cost::Cost;
+use super::storage::{Access, Storage};
+use super::verbs;
 use crate::clock::{Clock, DefaultClock};
 use crate::quota::Quota;
 use crate::sync::{Mutex, lock};
 use crate::verdict::{Denied, Granted};
-use crate::wait::{BucketState, DEFAULT_MAX_WAITERS};
-use crate::word::{Balance, Step};
+use crate::wait::{BucketRef, BucketState, DEFAULT_MAX_WAITERS, NEVER_RETIRED, Outcome, Pinned};
+use crate::word::Balance;
 
 /// An exact, lock-free token bucket. It starts full, and refills without a thread or a timer.
 ///
-/// Every verb takes `&self`, so share it by reference or in an `Arc`. A keyed limiter lends each
-/// of its keys as a `TokenBucket` too, which is what the second type parameter is for.
+/// Every verb takes `&self`, so share it by reference or in an `Arc`. A function that takes
+/// a [`Bucket`](crate::Bucket) serves a key of a keyed limiter too.
 ///
 /// ```
 /// use tokenwell::{Quota, TokenBucket};
@@ -41,9 +44,11 @@ use crate::word::{Balance, Step};
 /// 4. **Lock-free.** It takes no lock, allocates nothing, and does not write the bucket to refuse.
 /// 5. **Tight.** A lone caller is granted after [`Denied::retry_after`], and refused 1 ns sooner.
 /// 6. **No panic**, on any argument or clock reading.
-pub struct TokenBucket<C = DefaultClock, S = Own> {
+pub struct TokenBucket<C = DefaultClock> {
     pub(crate) clock: C,
-    pub(crate) storage: S,
+    pub(crate) state: CachePadded<BucketState>,
+    /// The setters' lock, which takers never touch.
+    quota: Mutex<Quota>,
 }
 
 impl TokenBucket {
@@ -62,9 +67,9 @@ impl TokenBucket {
 impl<C: Clock> TokenBucket<C> {
     /// A full bucket on `clock`. [`ManualClock`](crate::ManualClock) has an example.
     pub fn with_clock(quota: Quota, clock: C) -> Self {
-        let state =
-            BucketState::new(Balance::full(0, quota.scale, clock.now_nanos()), DEFAULT_MAX_WAITERS);
-        Self { storage: Own { state: CachePadded::new(state), quota: Mutex::new(quota) }, clock }
+        let full = Balance::full(0, quota.scale, clock.now_nanos()).word();
+        let state = CachePadded::new(BucketState::new(full, quota.scale, DEFAULT_MAX_WAITERS));
+        Self { clock, state, quota: Mutex::new(quota) }
     }
 
     /// Changes the quota while the bucket is in use.
@@ -72,7 +77,8 @@ impl<C: Clock> TokenBucket<C> {
     /// The time so far refills at the old rate. The balance is kept, with its fraction or its debt,
     /// and clamped to the new capacity; after "unlimited" it is full. A change moves the balance by
     /// at most 1 ns of refill at each rate, and setting the same quota changes nothing. Takers never
-    /// block on this, and see either quota whole.
+    /// block on this, and see either quota whole. Between two [hard limits](Quota::at_most), a smaller
+    /// burst also comes off the balance.
     ///
     /// ```
     /// # use tokenwell::{ManualClock, Quota, TokenBucket};
@@ -83,16 +89,19 @@ impl<C: Clock> TokenBucket<C> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn set_quota(&self, quota: Quota) {
-        let mut current = lock(&self.storage.quota);
-        if std::mem::replace(&mut *current, quota) != quota {
-            self.storage.state.rescale(&self.clock, quota.scale, Balance::convert);
+        let mut current = lock(&self.quota);
+        let old = std::mem::replace(&mut *current, quota);
+        if old != quota {
+            // No capacity is above this peak, so none adds to the balance.
+            let convert = |balance: Balance, generation| {
+                balance.convert(generation, quota, old.window() > 0, u64::MAX)
+            };
+            self.state.rescale(&self.clock, quota.scale, convert);
             drop(current);
-            self.storage.state.review_waiters(&self.clock);
+            self.state.review_waiters(&self.clock);
         }
     }
-}
 
-impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// Takes `n` tokens if the bucket holds them, beyond any that waiters are owed. Zero tokens are
     /// always granted.
     ///
@@ -108,11 +117,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn try_acquire(&self, n: u64) -> Result<Granted, Denied> {
-        self.storage.visit(
-            Access::Take(Err),
-            #[inline(always)]
-            move |bucket| bucket.take(&self.clock, n, |_, step| step),
-        )
+        verbs::try_acquire(self, n)
     }
 
     /// The verdict that [`try_acquire`](Self::try_acquire) would give, with nothing taken.
@@ -126,8 +131,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn check(&self, n: u64) -> Result<Granted, Denied> {
-        self.storage
-            .visit(Access::Read, |bucket| bucket.take(&self.clock, n, |_, step| step.dry_run()))
+        verbs::check(self, n)
     }
 
     /// Takes as many whole tokens as are at hand, up to `n`, and returns how many.
@@ -141,7 +145,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     #[inline]
     #[must_use = "the tokens are spent"]
     pub fn try_acquire_up_to(&self, n: u64) -> u64 {
-        self.storage.visit(Access::Take(|_| 0), |bucket| bucket.take_up_to(&self.clock, n))
+        verbs::try_acquire_up_to(self, n)
     }
 
     /// The balance now, with its fraction: negative in debt, and infinite if unlimited. It includes
@@ -158,8 +162,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn available(&self) -> f64 {
-        self.storage
-            .visit(Access::Read, |bucket| bucket.update(&self.clock, |b| Step::Keep(b.tokens())))
+        verbs::available(self)
     }
 
     /// The quota in force.
@@ -170,7 +173,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// # Ok::<(), tokenwell::QuotaError>(())
     /// ```
     pub fn quota(&self) -> Quota {
-        self.storage.quota()
+        *lock(&self.quota)
     }
 
     /// Adds `n` tokens, up to the capacity.
@@ -185,7 +188,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn refund(&self, n: u64) {
-        self.adjust(|balance| balance.refund(n));
+        verbs::refund(self, n);
     }
 
     /// Takes `n` tokens whatever the balance, for a cost that is known only afterwards. `n` may
@@ -201,7 +204,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn charge(&self, n: u64) {
-        self.adjust(|balance| balance.charge(n));
+        verbs::charge(self, n);
     }
 
     /// Sets the balance to `n`, or to the capacity if that is less.
@@ -215,7 +218,7 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn set_available(&self, n: u64) {
-        self.adjust(|balance| balance.set_available(n));
+        verbs::set_available(self, n);
     }
 
     /// Lowers the balance to `n` if it is higher. Use it to follow a provider's own count from
@@ -231,16 +234,69 @@ impl<C: Clock, S: Storage> TokenBucket<C, S> {
     /// ```
     #[inline]
     pub fn lower_to(&self, n: u64) {
-        self.adjust(|balance| balance.lower_to(n));
+        verbs::lower_to(self, n);
     }
 
+    /// Grants nothing for `duration`, as a provider's `Retry-After` asks. The bucket goes on
+    /// refilling. Of overlapping pauses the latest end holds. Only [`resume`](Self::resume) ends one
+    /// early, and none lasts over 100 years.
+    ///
+    /// ```
+    /// # use {std::time::Duration, tokenwell::{ManualClock, Quota, TokenBucket}};
+    /// let bucket = TokenBucket::with_clock(Quota::per_second(10)?, ManualClock::new());
+    /// bucket.pause_for(Duration::from_secs(30));
+    /// bucket.pause_for(Duration::from_secs(5));
+    /// assert_eq!(bucket.try_acquire(1).unwrap_err().retry_after(), Some(Duration::from_secs(30)));
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn pause_for(&self, duration: Duration) {
+        verbs::pause_for(self, duration);
+    }
+
+    /// Ends any pause now.
+    ///
+    /// ```
+    /// # use {std::time::Duration, tokenwell::{Quota, TokenBucket}};
+    /// let bucket = TokenBucket::new(Quota::per_second(10)?);
+    /// bucket.pause_for(Duration::MAX);
+    /// bucket.resume();
+    /// assert!(bucket.try_acquire(1).is_ok());
+    /// # Ok::<(), tokenwell::QuotaError>(())
+    /// ```
+    pub fn resume(&self) {
+        verbs::resume(self);
+    }
+
+    /// Names `n` tokens of this bucket as one part of an [`AllOf`](crate::AllOf), which has an example.
     #[inline]
-    pub(crate) fn adjust(&self, verb: impl Fn(Balance) -> Step<()>) {
-        self.storage.visit(Access::Adjust, |bucket| bucket.adjust(&self.clock, &verb));
+    pub fn cost(&self, n: u64) -> Cost<'_> {
+        Cost::new(self, n)
     }
 }
 
-impl<C: Clock, S: Storage> fmt::Debug for TokenBucket<C, S> {
+impl<'a, C: Clock> Storage<'a> for &'a TokenBucket<C> {
+    type Clock = C;
+
+    #[inline(always)]
+    fn clock(self) -> &'a C {
+        &self.clock
+    }
+
+    #[inline(always)]
+    fn visit<T>(self, _: Access<T>, op: impl Fn(BucketRef<'_>) -> Outcome<T>) -> T {
+        op(self.state.bucket_ref()).expect(NEVER_RETIRED).0
+    }
+
+    fn pin(self, _: Access<()>) -> Result<Pinned<'a>, Denied> {
+        Ok(Pinned::Lone(&self.state))
+    }
+
+    fn owner(self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
+impl<C: Clock> fmt::Debug for TokenBucket<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("TokenBucket")
             .field("quota", &self.quota())
@@ -262,7 +318,7 @@ mod tests {
         let clock = ManualClock::new();
         let bucket = TokenBucket::with_clock(Quota::per_second(5).unwrap(), clock.clone());
         // Relaxed: there is one thread.
-        let word = || bucket.storage.state.word.load(Ordering::Relaxed);
+        let word = || bucket.state.word.load(Ordering::Relaxed);
         let before = word();
         // Any write from now on would drop this overflow, and so change the word.
         clock.advance(Duration::from_secs(1));

@@ -1,15 +1,21 @@
 //! The limiters that keep their buckets in this process.
+//!
+//! A call goes from a public method to `verbs.rs` or `waiting.rs`, which ask its `Storage` for the
+//! word and run the verb on that through `word::cas`.
 
 mod bucket;
+mod bucket_waits;
+mod cost;
+mod generic;
 #[cfg(feature = "keyed")]
 pub(crate) mod keyed;
 mod sharded;
 mod storage;
-mod waiting;
+pub(crate) mod verbs;
+pub(crate) mod waiting;
 
 pub use bucket::TokenBucket;
+pub use cost::Cost;
+pub(crate) use cost::{AnyBucket, Tally};
+pub use generic::Bucket;
 pub use sharded::ShardedBucket;
-pub(crate) use storage::{Access, Storage};
-pub(crate) use waiting::Piece;
-#[cfg(feature = "tokio")]
-pub(crate) use waiting::fit;

@@ -165,7 +165,7 @@ impl<C: Clock> ShardedBucket<C> {
     #[inline(always)]
     fn granted(&self, remaining: u64) -> Granted {
         let scale = self.scale;
-        Granted(Standing {
+        Granted::new(Standing {
             remaining,
             capacity: scale.capacity,
             missing: scale.full(),

@@ -1,54 +1,68 @@
-//! Where a [`TokenBucket`](crate::TokenBucket) keeps its word, so that a bucket that stands alone
-//! and a key of a keyed limiter share one set of verbs.
+//! Where a bucket keeps its word, so that a lone bucket and a key share one set of verbs.
 
-use crossbeam_utils::CachePadded;
+use std::any::Any;
 
-use crate::quota::Quota;
-use crate::sync::{Mutex, lock};
+use crate::clock::Clock;
 use crate::verdict::Denied;
-use crate::wait::{BucketRef, BucketState, NEVER_RETIRED, Outcome, Pinned};
+use crate::wait::{BucketRef, Outcome, Pinned};
 
-/// The storage of a bucket. It cannot be named or implemented outside this crate.
-pub trait Storage: Sync {
-    /// Runs `op` on the bucket's word, again if that was retired.
-    fn visit<T>(&self, access: Access<T>, op: impl Fn(BucketRef<'_>) -> Outcome<T>) -> T;
+/// A way to reach one bucket, which lasts for `'a`.
+pub(crate) trait Storage<'a>: Copy + Send + Sync + Unpin + 'a {
+    type Clock: Clock + 'a;
 
-    /// The bucket as a whole state, which can be waited on. It fails only if `may_refuse`.
-    fn pin(&self, may_refuse: bool) -> Result<Pinned<'_>, Denied>;
+    fn clock(self) -> &'a Self::Clock;
 
-    fn quota(&self) -> Quota;
+    /// Runs `op` on the bucket's word. If `op` finds the word retired, it is run again on the word
+    /// that has taken its place.
+    fn visit<T>(self, access: Access<T>, op: impl Fn(BucketRef<'_>) -> Outcome<T>) -> T;
+
+    /// The bucket's whole state, to wait on or pause. It fails if there is no room for a new key.
+    fn pin(self, access: Access<()>) -> Result<Pinned<'a>, Denied>;
+
+    /// The address of the bucket, or of the limiter that has its key.
+    fn owner(self) -> usize;
+
+    /// The hash of the key, if there is one.
+    fn key_hash(self) -> u64 {
+        0
+    }
+
+    /// A copy of the key, if there is one.
+    fn key(self) -> Option<Box<dyn Any>> {
+        None
+    }
+
+    /// Whether `key` is what [`Self::key`] gives.
+    fn has_key(self, key: Option<&dyn Any>) -> bool {
+        key.is_none()
+    }
+
+    /// Whether the call names a quota.
+    fn names_quota(self) -> bool {
+        false
+    }
+
+    /// This storage, naming its quota only if the key is idle.
+    #[cfg(all(feature = "keyed", feature = "tokio"))]
+    fn naming_only_if_idle(self) -> Self {
+        self
+    }
 }
 
-/// What a visit may do to a key that is absent, or is under another quota.
-#[derive(Debug)]
-pub enum Access<T> {
+/// What kind of verb is visiting. It decides what happens to a key that is new, or whose call names
+/// another quota than the key has. A lone bucket ignores it.
+#[cfg_attr(not(feature = "keyed"), expect(dead_code))]
+pub(crate) enum Access<T> {
     /// It changes nothing.
     Read,
+    /// It changes nothing, and answers as a `Take` of this many tokens would.
+    Check(u64, fn(Denied) -> T),
     /// If there is no room for the key, this turns the refusal into the result.
     Take(fn(Denied) -> T),
-    /// Room is made, so that no debt is lost.
+    /// It cannot be refused, so it may pass the limit on keys, up to a bound.
     Adjust,
-}
-
-/// The storage of a bucket that stands alone.
-#[derive(Debug)]
-pub struct Own {
-    pub(crate) state: CachePadded<BucketState>,
-    /// The setters' lock, which takers never touch.
-    pub(crate) quota: Mutex<Quota>,
-}
-
-impl Storage for Own {
-    #[inline(always)]
-    fn visit<T>(&self, _: Access<T>, op: impl Fn(BucketRef<'_>) -> Outcome<T>) -> T {
-        op(self.state.bucket_ref()).expect(NEVER_RETIRED).0
-    }
-
-    fn pin(&self, _: bool) -> Result<Pinned<'_>, Denied> {
-        Ok(Pinned::Own(&self.state))
-    }
-
-    fn quota(&self) -> Quota {
-        *lock(&self.quota)
-    }
+    /// As `Adjust`, for a pause of this many nanoseconds.
+    Pause(u64),
+    /// It may pass the limit on keys by any number.
+    Restore,
 }

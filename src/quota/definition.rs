@@ -149,6 +149,9 @@ impl Quota {
     /// higher steady rate. The rate also allows for the 2 ms that waiters may make up after a late
     /// timer.
     ///
+    /// It holds across a change to another hard limit: a smaller burst comes off the balance, as
+    /// debt of at most one window, and a larger one adds nothing.
+    ///
     /// # Errors
     /// If `burst` is not below `limit`, or the quota is outside the [limits](Quota).
     ///
@@ -219,6 +222,14 @@ impl Quota {
         self.scale.is_unlimited()
     }
 
+    /// The nanoseconds for which a grant counts against a hard limit, up to ten years. Zero for
+    /// any other quota.
+    #[inline]
+    pub(crate) fn window(&self) -> u64 {
+        let nanos = self.written.period.as_nanos() + u128::from(TIMER_SLACK);
+        if self.written.hard { nanos.min(MAX_REFILL_YEARS * u128::from(YEAR)) as u64 } else { 0 }
+    }
+
     /// The exact rate as tokens every so many nanoseconds, not reduced. `None` if unlimited.
     pub(crate) fn ratio(&self) -> Option<(u64, u128)> {
         (!self.is_unlimited()).then(|| self.written.ratio(self.scale.capacity))
@@ -269,7 +280,7 @@ impl Written {
 impl PartialEq for Quota {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        self.scale == other.scale
+        self.scale == other.scale && self.window() == other.window()
     }
 }
 

@@ -1,4 +1,4 @@
-//! One request against several limits of one key, all or nothing, in one script run.
+//! Several limits at once, and waiting, which is the same request on one.
 
 use super::bucket::RedisBucket;
 use super::error::Error;
@@ -8,12 +8,12 @@ use crate::limiter::AllOf;
 use crate::verdict::Granted;
 use crate::wait::Wait;
 
-/// One request against up to 32 limits of one key in one [store](super::RedisStore), each with its
-/// own cost. One script run takes from all or from none.
+/// For limits in Redis, of any keys and stores.
 ///
-/// A grant describes the limit with the fewest tokens left. A refusal describes the one with the
-/// longest wait, and [`Denied::limit_index`](crate::Denied::limit_index) says which that is. In an outage the request fails
-/// unless every one of its limiters has a [fallback](super::OnOutage).
+/// One script run takes from all or from none. Limits that no one run can reach (in several stores or
+/// cluster slots, or more than 256) are first all asked, and then all charged. If one of them refuses
+/// after all, the others get back what they paid. In an outage the request fails, unless each limit
+/// that is affected has a [fallback](super::OnOutage).
 ///
 /// ```no_run
 /// use tokenwell::redis::{AllOf, RedisStore};
@@ -31,12 +31,12 @@ impl<'a, L: AsRef<[RedisCost<'a>]>> AllOf<L, RedisCost<'a>> {
     /// Takes every cost if every limit can meet its own.
     ///
     /// # Errors
-    /// [`Error::Denied`] if any limit refuses, and [`Error::Invalid`] if the limits are too many,
-    /// or of different keys or stores.
+    /// [`Error::Denied`] if any limit refuses. Nothing was taken then.
     pub async fn try_acquire(&self) -> Result<Granted, Error> {
         let Some(request) = Request::new(self.0.as_ref())? else { return Ok(Granted::UNLIMITED) };
-        let owed: Vec<_> = request.keys.iter().map(|key| request.store.queues.owed(key)).collect();
-        Ok(request.attempt(&owed, 0).await?.granted)
+        let limits = request.costs.iter().zip(&request.keys);
+        let owed: Vec<_> = limits.map(|(cost, key)| cost.bucket.store().queues.owed(key)).collect();
+        request.attempt(&mut vec![None; owed.len()], &owed, 0).await
     }
 
     /// Waits until every limit can meet its cost, and takes them all at that moment.
@@ -45,13 +45,13 @@ impl<'a, L: AsRef<[RedisCost<'a>]>> AllOf<L, RedisCost<'a>> {
     /// list of limits. It holds up no other user of those limits, and banks none of their tokens.
     ///
     /// # Errors
-    /// As for [`try_acquire`](Self::try_acquire), but it is denied only if a cost exceeds its
+    /// As for `try_acquire`, but it is denied only if a cost exceeds its
     /// limit's capacity or too many are waiting.
     pub async fn acquire(&self) -> Result<Granted, Error> {
         self.acquire_with(Wait::forever()).await
     }
 
-    /// [`acquire`](Self::acquire) with a longest wait, or in the urgent lane.
+    /// `acquire` with a longest wait, or in the urgent lane.
     pub async fn acquire_with(&self, wait: Wait) -> Result<Granted, Error> {
         let Some(request) = Request::new(self.0.as_ref())? else { return Ok(Granted::UNLIMITED) };
         wait::wait_for(&request, wait).await
@@ -76,8 +76,8 @@ impl<'a> RedisBucket<'a> {
     /// limiter.bucket("exchange").acquire(20).await?;
     /// # Ok(()) }
     /// ```
-    pub async fn acquire(&self, n: u64) -> Result<Granted, Error> {
-        self.acquire_with(n, Wait::forever()).await
+    pub fn acquire(&self, n: u64) -> impl Future<Output = Result<Granted, Error>> + Send + use<'a> {
+        self.acquire_with(n, Wait::forever())
     }
 
     /// [`acquire`](Self::acquire) with a longest wait, or in the urgent lane.
@@ -89,8 +89,13 @@ impl<'a> RedisBucket<'a> {
     /// limiter.bucket("exchange").acquire_with(1, briefly).await?;
     /// # Ok(()) }
     /// ```
-    pub async fn acquire_with(&self, n: u64, wait: Wait) -> Result<Granted, Error> {
-        AllOf::new([self.cost(n)]).acquire_with(wait).await
+    pub fn acquire_with(
+        &self,
+        n: u64,
+        wait: Wait,
+    ) -> impl Future<Output = Result<Granted, Error>> + Send + use<'a> {
+        let cost = self.cost(n);
+        async move { AllOf::new([cost]).acquire_with(wait).await }
     }
 
     /// Names `n` tokens of this bucket as one part of an [`AllOf`].

@@ -20,7 +20,7 @@ use crate::verdict::Granted;
 /// ```no_run
 /// use tokenwell::redis::BlockingLimiter;
 ///
-/// let limiter = BlockingLimiter::connect("redis://127.0.0.1", "10/s".parse()?)?;
+/// let limiter = BlockingLimiter::connect("redis://127.0.0.1", "api", "10/s".parse()?)?;
 /// limiter.try_acquire("alice", 10)?;
 /// limiter.acquire("alice", 1)?;
 /// limiter.run(async |limiter| limiter.bucket("alice").refund(1).await)?;
@@ -42,8 +42,8 @@ impl BlockingLimiter {
     ///
     /// # Errors
     /// As there, or if no thread can be started.
-    pub fn connect(url: &str, quota: Quota) -> Result<Self, Error> {
-        Self::new(RedisLimiter::connect(url, quota))
+    pub fn connect(url: &str, name: &str, quota: Quota) -> Result<Self, Error> {
+        Self::new(RedisLimiter::connect(url, name, quota))
     }
 
     /// The limiter that `setup` makes, for settings other than the defaults.

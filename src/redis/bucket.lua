@@ -1,13 +1,17 @@
 -- Every tokenwell verb, for any number of buckets, at one reading of the server's clock.
 --
--- KEYS lists the buckets to visit, and ARGV[1] the steps of each visit; script.rs writes both.
--- ARGV[2], which only tests send, replaces the clock.
+-- KEYS lists the buckets to visit, and ARGV[1] the instructions of each visit; script.rs writes both.
+-- ARGV[2], which only tests send, replaces the clock. docs/limiter.md has the rules for a key's quota.
 --
 -- A bucket gains `gain` tokens every `period` microseconds and holds `tokens + fraction / period`.
 -- All of these are integers that a double holds exactly, so no refill is ever rounded.
--- The verbs are numbered as in script.rs.
-local TAKE, CHECK, GATE, COMMIT, UP_TO, ADD, SET, LOWER = 0, 1, 2, 3, 4, 5, 6, 7
-local EXACT, TEN_YEARS = 2 ^ 52, 315576e9
+
+-- Numbered as `Verb` and `Naming` are in Rust.
+local TAKE, CHECK, PROBE, GATE, COMMIT, UP_TO = 0, 1, 2, 3, 4, 5
+local ADD, SET, LOWER, PAUSE, RESUME = 6, 7, 8, 9, 10
+local UNNAMED, OWN, OWN_IF_IDLE = 0, 2, 3
+-- A capacity above MOST means "unlimited".
+local EXACT, TEN_YEARS, MOST = 2 ^ 52, 315576e9, 1e15
 local pcall, decode, format = redis.pcall, struct.unpack, string.format
 local KEYS, tonumber, type, unpack = KEYS, tonumber, type, unpack
 
@@ -42,6 +46,26 @@ local function clamp(tokens, fraction, capacity, gain, period)
   return tokens, fraction
 end
 
+-- A balance `elapsed` microseconds later.
+local function refill(tokens, fraction, elapsed, capacity, gain, period)
+  local gained, rest = divide(elapsed, gain, fraction, period)
+  if tokens + gained >= capacity then return capacity, 0 end
+  return tokens + gained, rest
+end
+
+-- The field `quota_notes`, which an ordinary key does not have.
+local function print_notes(own, window, peak, peak_refill)
+  if own + window + peak == 0 then return '' end
+  return format('own=%d window=%d peak=%d peak_refill=%d', own, window, peak, peak_refill)
+end
+
+-- How long a key must have been full before it is idle.
+local function linger(capacity, window, peak, peak_refill)
+  if peak <= capacity then return window end
+  local rest, remainder = divide(peak - capacity, peak_refill, 0, peak)
+  return math.max(window, remainder > 0 and rest + 1 or rest)
+end
+
 -- The integer in a field, or nil. Buckets have many values in common, and parsing is slow.
 local parsed = {}
 local function parse(text)
@@ -68,33 +92,54 @@ end
 local now_text = format('%d', now)
 
 local program, cursor = ARGV[1], 1
-local capacity, gain, period, capacity_text, rate_text
+-- The quota that the call carries. `age` is how long it has been the limiter's.
+local call_capacity, call_gain, call_period, call_window, age, naming, call_own
+local call_capacity_text, call_rate_text, call_notes
 -- Whether one of a request's several limits has refused or failed.
 local blocked, was_gate = false, false
-local reply, answers, answered, fields = { '' }, { 0, 0, 0, 0 }, 0, { 0, 0, 0, 0, 0, 0 }
+local reply, answers, answered, fields = { '', '' }, { 0, 0, 0, 0, 0 }, 0, { 0, 0, 0, 0, 0, 0 }
+local stored_quotas
 
 for visit = 1, #KEYS do
   local key = KEYS[visit]
   local verb, times, more, new_quota, n, keep
   verb, times, more, new_quota, n, keep, cursor = decode('<BHBBdd', program, cursor)
   if new_quota == 1 then
-    capacity, gain, period, capacity_text, rate_text, cursor = decode('<dddss', program, cursor)
+    call_capacity, call_gain, call_period, call_window, age, naming, call_capacity_text,
+      call_rate_text, cursor = decode('<dddddBss', program, cursor)
+    call_own = naming >= OWN and 1 or 0
+    call_notes = print_notes(call_own, call_window, 0, 0)
   end
 
-  -- Read and refill.
-  local tokens, fraction, paused, expires = capacity, 0, 0, 0
-  local old_tokens, old_fraction, old_paused, same_quota, stale, fault
-  local hash = pcall('HMGET', key,
-    'version', 'capacity', 'rate', 'tokens', 'fraction', 'refilled_at', 'expires_at', 'paused_for')
+  -- An absent key is full under the call's quota.
+  local capacity, gain, period, window = call_capacity, call_gain, call_period, call_window
+  local tokens, fraction, paused, expires, peak, peak_refill = capacity, 0, 0, 0, 0, 0
+  local notes, old_notes = call_notes, ''
+  local old_tokens, old_fraction, old_paused, refilled_at, fault
+  -- `same_quota`: the stored capacity and rate are right. `stale`: a verb that may write has to,
+  -- even if it is refused. `unmoved`: the stored balance still describes the key.
+  local same_quota, stale, unmoved
+
+  local hash = pcall('HMGET', key, 'version', 'capacity', 'rate', 'tokens', 'fraction',
+    'refilled_at', 'expires_at', 'paused_for', 'quota_notes')
   if hash[1] == '1' then
     local old_capacity, old_gain, old_period = capacity, gain, period
-    same_quota = hash[2] == capacity_text and hash[3] == rate_text
+    local old_own, old_window, old_peak, old_peak_refill = call_own, window, 0, 0
+    same_quota, old_notes = hash[2] == call_capacity_text and hash[3] == call_rate_text, hash[9] or ''
     if not same_quota then
       old_gain, old_period = string.match(hash[3] or '', '^([1-9]%d*)/([1-9]%d*)us$')
       old_gain, old_period = tonumber(old_gain) or EXACT, tonumber(old_period) or EXACT
       old_capacity = tonumber(string.match(hash[2] or '', '^[1-9]%d*$')) or EXACT
     end
-    local refilled_at = tonumber(hash[6])
+    if old_notes == '' then
+      old_own, old_window = 0, 0
+    elseif old_notes ~= notes then
+      local a, b, c, d = string.match(old_notes, '^own=([01]) window=(%d+) peak=(%d+) peak_refill=(%d+)$')
+      old_own, old_window = tonumber(a), tonumber(b) or EXACT
+      old_peak, old_peak_refill = tonumber(c) or EXACT, tonumber(d) or EXACT
+      if math.max(old_window, old_peak, old_peak_refill) >= EXACT then old_capacity = EXACT end
+    end
+    refilled_at = tonumber(hash[6])
     old_tokens, old_fraction = parsed[hash[4]] or parse(hash[4]), parsed[hash[5]] or parse(hash[5])
     expires, old_paused = parsed[hash[7]] or parse(hash[7]), not hash[8] and 0 or parse(hash[8])
     if old_tokens and old_fraction and refilled_at and expires and old_paused
@@ -102,18 +147,71 @@ for visit = 1, #KEYS do
       and refilled_at % 1 == 0 and refilled_at >= 0 and refilled_at < 2 * EXACT
       and old_fraction >= 0 and old_fraction < old_period
     then
-      -- After the clock steps back, refill goes on from its new reading. That and a new quota
-      -- must be stored even by a refusal, or the wait that it reports would not be true.
+      -- After the clock steps back, refill goes on from its new reading.
       local elapsed = now - refilled_at
-      stale = elapsed < 0 or not same_quota
-      if elapsed < 0 then elapsed = 0 end
+      if elapsed < 0 then elapsed, stale = 0, true end
       if old_paused > elapsed then paused = old_paused - elapsed end
-      tokens, fraction = divide(elapsed, old_gain, old_fraction, old_period)
-      tokens = old_tokens + tokens
-      if tokens >= old_capacity then tokens, fraction = old_capacity, 0 end
-      if not same_quota then
-        fraction = divide(fraction, period, 0, old_period)
-        tokens, fraction = clamp(tokens, fraction, capacity, gain, period)
+
+      if same_quota and old_notes == notes and window == 0 then
+        -- The usual case. Whether such a key is idle makes no difference.
+        tokens, fraction = divide(elapsed, gain, old_fraction, period)
+        tokens = old_tokens + tokens
+        if tokens >= capacity then tokens, fraction = capacity, 0 end
+      else
+        local rested = elapsed - linger(old_capacity, old_window, old_peak, old_peak_refill)
+        if paused == 0 and rested >= 0
+          and refill(old_tokens, old_fraction, rested, old_capacity, old_gain, old_period) == old_capacity
+        then
+          -- It is idle, and so the same as absent.
+          stale = false
+        elseif naming == OWN_IF_IDLE or (naming == UNNAMED and old_own == 1) then
+          -- It stays on the quota that it has, and the caller is told which that is.
+          capacity, gain, period, window = old_capacity, old_gain, old_period, old_window
+          peak, peak_refill, notes, same_quota, unmoved = old_peak, old_peak_refill, old_notes, true, true
+          tokens, fraction = refill(old_tokens, old_fraction, elapsed, capacity, gain, period)
+          stored_quotas = stored_quotas or {}
+          stored_quotas[#stored_quotas + 1] =
+            struct.pack('<dddddd', visit, capacity, gain, period, window, old_own)
+        elseif same_quota then
+          peak, peak_refill, unmoved = old_peak, old_peak_refill, true
+          notes = print_notes(call_own, window, peak, peak_refill)
+          tokens, fraction = refill(old_tokens, old_fraction, elapsed, capacity, gain, period)
+          stale = stale or notes ~= old_notes
+        else
+          -- It moves to the call's quota: now, or when that became the quota of the limiter that it
+          -- follows.
+          stale = true
+          if old_capacity <= MOST and capacity <= MOST then
+            local since = (call_own == 0 and old_own == 0) and math.min(age, elapsed) or 0
+            local most = math.max(old_peak, old_capacity)
+            tokens, fraction =
+              refill(old_tokens, old_fraction, elapsed - since, old_capacity, old_gain, old_period)
+            fraction = divide(fraction, period, 0, old_period)
+            if window == 0 or old_window == 0 then
+              tokens = tokens + math.max(capacity - most, 0)
+            elseif capacity < old_capacity then
+              -- Between hard limits the lost burst is owed, but for no longer than one window.
+              local least, rest = divide(window, gain, 0, period)
+              least, rest = rest > 0 and -least - 1 or -least, (period - rest) % period
+              local owing = tokens - (old_capacity - capacity)
+              if owing > least or (owing == least and fraction >= rest) then
+                tokens = owing
+              elseif tokens > least or (tokens == least and fraction > rest) then
+                tokens, fraction = least, rest
+              end
+            end
+            tokens, fraction = clamp(tokens, fraction, capacity, gain, period)
+            tokens, fraction = refill(tokens, fraction, since, capacity, gain, period)
+            if capacity < most then
+              peak, peak_refill = most, old_peak_refill
+              if capacity < old_capacity then
+                local time, rest = divide(old_capacity, old_period, 0, old_gain)
+                peak_refill = math.max(peak_refill, rest > 0 and time + 1 or time)
+              end
+              notes = print_notes(call_own, window, peak, peak_refill)
+            end
+          end
+        end
       end
     else
       fault = 'DATA a bucket with a missing or malformed field'
@@ -126,19 +224,20 @@ for visit = 1, #KEYS do
     fault = 'DATA a hash that is not a bucket'
   end
 
-  -- Run the steps. Each answers with what it got and the balance that it left.
-  local start_tokens, start_fraction, start_paused = tokens, fraction, paused
+  -- Run the instructions. Each answers with what it got and the balance that it left.
+  local start_paused, moved, may_write = paused, false, false
   while true do
-    local got = 0
+    local got, had_tokens, had_fraction = 0, tokens, fraction
     if verb <= UP_TO then
-      -- `keep` is owed to waiters, or if negative may be borrowed from the next moments' refill.
+      -- `keep` is owed to waiters, or if negative is the microseconds of refill that may be borrowed.
       local spare = tokens - keep
-      if keep < 0 then spare = tokens + math.floor(fraction / period - keep) end
+      if keep < 0 then spare = tokens + divide(-keep, gain, fraction, period) end
+      if capacity > MOST then spare = math.huge end
       if paused > 0 or spare < 0 or (verb == COMMIT and blocked) then spare = 0 end
       if verb == UP_TO then
         got = math.min(n, spare)
         tokens = tokens - got
-      elseif n <= spare and n <= capacity then
+      elseif n <= spare and (n <= capacity or capacity > MOST) then
         got = times
         if verb == TAKE or verb == COMMIT then
           if n * times > spare then got = math.floor(spare / n) end
@@ -148,12 +247,25 @@ for visit = 1, #KEYS do
       if verb == GATE then blocked = (was_gate and blocked) or got == 0 end
     elseif verb == ADD then
       tokens, fraction = clamp(tokens + n, fraction, capacity, gain, period)
-    elseif verb == SET or (verb == LOWER and n <= tokens) then
-      tokens, fraction = math.min(n, capacity), 0
-    elseif verb ~= LOWER then
+    elseif verb == SET or verb == LOWER then
+      if verb == SET or n <= tokens then tokens, fraction = math.min(n, capacity), 0 end
+    elseif verb == PAUSE then
       paused = math.max(paused, n)
+    elseif verb == RESUME then
+      paused = 0
+    else
+      -- An undo. Without the take, the bucket would have overflowed from the time `keep` on.
+      local lost, rest = divide(math.max(now - keep, 0), gain, 0, period)
+      if lost < n then
+        tokens, fraction = tokens + n - lost, fraction - rest
+        if fraction < 0 then tokens, fraction = tokens - 1, fraction + period end
+        tokens, fraction = clamp(tokens, fraction, capacity, gain, period)
+      end
     end
+    if capacity > MOST then tokens, fraction = capacity, 0 end
+    moved = moved or tokens ~= had_tokens or fraction ~= had_fraction
     was_gate = verb == GATE
+    may_write = may_write or not (was_gate or verb == CHECK)
     answers[answered + 1], answers[answered + 2] = got, tokens
     answers[answered + 3], answers[answered + 4] = fraction, paused
     answered = answered + 4
@@ -162,13 +274,22 @@ for visit = 1, #KEYS do
   end
 
   -- Write the fields that changed.
-  if not fault
-    and (stale or tokens ~= start_tokens or fraction ~= start_fraction or paused ~= start_paused)
-  then
-    local last = 0
+  if not fault and (moved or paused ~= start_paused or (stale and may_write)) then
+    local at, at_text, lingers, last = now, now_text, 0, 0
+    if window + peak > 0 then
+      lingers = linger(capacity, window, peak, peak_refill)
+      -- A full key that has not moved keeps its old time, which tells how long it has been full.
+      if unmoved and not moved and tokens == capacity and refilled_at < now then
+        at, at_text, tokens, fraction = refilled_at, hash[6], old_tokens, old_fraction
+        if paused > 0 then paused = paused + now - at end
+      end
+    end
     if not same_quota then
       fields[1], fields[2], fields[3] = 'version', '1', 'capacity'
-      fields[4], fields[5], fields[6], last = capacity_text, 'rate', rate_text, 6
+      fields[4], fields[5], fields[6], last = call_capacity_text, 'rate', call_rate_text, 6
+    end
+    if notes ~= old_notes then
+      fields[last + 1], fields[last + 2], last = 'quota_notes', notes, last + 2
     end
     if tokens ~= old_tokens then
       local text = printed[tokens] or digits(tokens)
@@ -181,14 +302,14 @@ for visit = 1, #KEYS do
     if paused ~= (old_paused or 0) then
       fields[last + 1], fields[last + 2], last = 'paused_for', format('%d', paused), last + 2
     end
-    -- The expiry is a whole second and only ever moves later, so most writes leave it alone.
-    -- The extra microsecond covers the rounding of this one inexact sum.
-    local needed = ((capacity - tokens) * period - fraction) / gain
-    needed = (now + 1 + (paused > needed and paused or needed)) / 1e6
+    -- The expiry is a whole second, and moves earlier only if it is an hour too late, so most writes
+    -- leave it alone. The extra microsecond covers the rounding of this one inexact sum.
+    local needed = ((capacity - tokens) * period - fraction) / gain + lingers
+    needed = (at + 1 + (paused > needed and paused or needed)) / 1e6
     local second = needed - needed % 1 + 1
-    local expiry = needed > expires and (printed[second] or digits(second))
+    local expiry = (needed > expires or needed < expires - 3600) and (printed[second] or digits(second))
     if expiry then fields[last + 1], fields[last + 2], last = 'expires_at', expiry, last + 2 end
-    local written = pcall('HSET', key, 'refilled_at', now_text, unpack(fields, 1, last))
+    local written = pcall('HSET', key, 'refilled_at', at_text, unpack(fields, 1, last))
     if expiry and type(written) == 'number' then written = pcall('EXPIREAT', key, expiry) end
     if type(written) == 'table' then fault = written.err end
   end
@@ -198,5 +319,7 @@ for visit = 1, #KEYS do
   end
 end
 
-reply[1] = struct.pack('<' .. string.rep('d', answered), unpack(answers, 1, answered))
+answers[answered + 1] = now
+reply[1] = struct.pack('<' .. string.rep('d', answered + 1), unpack(answers, 1, answered + 1))
+if stored_quotas then reply[2] = table.concat(stored_quotas) end
 return reply

@@ -7,21 +7,18 @@ use tokio::task::coop::consume_budget;
 
 use super::client::Client;
 use super::error::Error;
-use super::fallback;
+use super::fallback::{self, Local};
 use super::key::{self, Parts};
-use super::level::Terms;
+use super::level::{Carried, Naming, Terms};
 use super::limiter::RedisLimiter;
 use super::script::{Instruction, Op, Report, Verb};
-use crate::quota::{Quota, YEAR};
+use crate::quota::Quota;
 use crate::verdict::Granted;
-
-/// The longest pause, which keeps its end within the script's integers.
-const MAX_PAUSE: Duration = Duration::from_nanos(100 * YEAR);
+use crate::wait::MAX_PAUSE;
 
 /// One key of a [`RedisLimiter`], with the verbs of a [`TokenBucket`](crate::TokenBucket).
 ///
-/// Each verb is one round trip, on the server's clock, and exact to the microsecond. Under an
-/// unlimited quota nothing is sent: every request is granted, and the other verbs do nothing.
+/// Each verb is one round trip, on the server's clock, and exact to the microsecond.
 ///
 /// # Errors
 /// Any verb can end in any [`Error`], except that only a request is ever [`Error::Denied`].
@@ -65,8 +62,8 @@ impl RedisLimiter {
         RedisBucket { limiter: self, key, quota: None }
     }
 
-    /// The same bucket under its own quota, such as that of a customer's plan. A stored balance is
-    /// converted as by [`set_quota`](Self::set_quota).
+    /// The same bucket under its own quota, such as that of a customer's plan, as
+    /// [`KeyedLimiter::bucket_with`](crate::KeyedLimiter::bucket_with) has it.
     ///
     /// ```no_run
     /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), Box<dyn std::error::Error>> {
@@ -95,12 +92,17 @@ impl<'a> RedisBucket<'a> {
 
     /// Takes as many whole tokens as are at hand, up to `n`, and returns how many.
     pub async fn try_acquire_up_to(&self, n: u64) -> Result<u64, Error> {
-        Ok(self.operate(Verb::UpTo, n as f64).await?.map_or(n, |(got, _)| got))
+        match self.operate(Verb::UpTo, n as f64).await {
+            // The script's numbers have 53 bits, and an unlimited bucket grants all 64.
+            Ok(Report { got: 1.., level, .. }) if level.terms.is_unlimited() => Ok(n),
+            Ok(report) => Ok(report.got),
+            Err(error) => self.local().take_up_to(n, error),
+        }
     }
 
     /// The balance now, with its fraction: negative in debt, and infinite if unlimited.
     pub async fn available(&self) -> Result<f64, Error> {
-        Ok(self.operate(Verb::Check, 0.0).await?.map_or(f64::INFINITY, |(_, balance)| balance))
+        Ok(self.operate(Verb::Check, 0.0).await?.level.tokens())
     }
 
     /// Adds `n` tokens, up to the capacity.
@@ -131,11 +133,17 @@ impl<'a> RedisBucket<'a> {
     /// # async fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::redis::Error> {
     /// limiter.bucket("exchange").pause_for(std::time::Duration::from_secs(30)).await?;
     /// assert!(limiter.try_acquire("exchange", 1).await.is_err());
+    /// limiter.bucket("exchange").resume().await?;
     /// # Ok(()) }
     /// ```
     pub async fn pause_for(&self, duration: Duration) -> Result<(), Error> {
         let micros = duration.min(MAX_PAUSE).as_nanos().div_ceil(1000);
         self.operate(Verb::Pause, micros as f64).await.map(drop)
+    }
+
+    /// Ends any pause now. Other processes may go on refusing for up to 50 ms.
+    pub async fn resume(&self) -> Result<(), Error> {
+        self.operate(Verb::Resume, 0.0).await.map(drop)
     }
 
     /// Refunds or charges the difference between the `estimated` cost that was taken and the
@@ -161,50 +169,47 @@ impl<'a> RedisBucket<'a> {
     /// }
     /// ```
     pub fn settle(&self, estimated: u64, actual: u64) {
-        let amount = (i128::from(estimated) - i128::from(actual)) as f64;
-        let instructions = match self.instruction(Verb::Add, amount) {
-            Ok(Some(instruction)) if amount != 0.0 => Arc::from([instruction]),
-            Ok(_) => return,
-            Err(error) => return self.limiter.fallback.reveal(&error),
-        };
-        let store = self.store();
-        let admitted = match store.admit(&instructions, false) {
-            Ok(admitted) => admitted,
-            Err(error) => return self.settle_locally(instructions[0].op, error),
-        };
-        let (limiter, key, quota) = (self.limiter.clone(), self.key.to_owned(), self.quota);
-        let settling = store.settling.subscribe();
-        store.router.settings.spawn(async move {
-            let bucket = RedisBucket { limiter: &limiter, key: &key, quota };
-            match bucket.store().finish(&instructions, admitted).await {
-                Ok(_) => bucket.store().queues.wake_first(&instructions[0].key),
-                Err(error) => bucket.settle_locally(instructions[0].op, error),
-            }
-            drop(settling);
-        });
+        self.settle_under(self.carried(), estimated, actual);
     }
 
-    fn settle_locally(&self, op: Op, error: Error) {
-        if let Err(error) = fallback::operation(self.local(), op, error) {
-            self.limiter.fallback.reveal(&error);
+    pub(super) fn settle_under(&self, quota: Carried, estimated: u64, actual: u64) {
+        let amount = (i128::from(estimated) - i128::from(actual)) as f64;
+        let (op, fallback) =
+            (Op { verb: Verb::Add, amount, keep: 0.0 }, self.limiter.fallback.clone());
+        match self.redis_key() {
+            Ok(_) if amount == 0.0 => {}
+            Ok(key) => {
+                let call = Arc::from([Instruction { key, quota, op }]);
+                self.store().send_later(call, move |error| fallback.reveal(&error));
+            }
+            Err(error) => fallback.reveal(&error),
         }
     }
 
-    /// The quota that calls through this handle carry.
+    /// The quota that this handle names, or else the limiter's. Only Redis knows whether the key has
+    /// one of its own: `check(0)` gives the capacity in force.
     pub fn quota(&self) -> Quota {
         self.quota.unwrap_or_else(|| self.limiter.quota())
     }
 
-    pub(super) fn store(&self) -> &'a Client {
+    pub(super) fn store(&self) -> &'a Arc<Client> {
         &self.limiter.limit.store.0
     }
 
-    pub(super) fn terms(&self) -> Option<Terms> {
-        self.quota.map_or_else(|| self.limiter.terms(), Terms::of)
+    pub(super) fn carried(&self) -> Carried {
+        let limiters = self.limiter.carried();
+        match self.quota.map(Terms::of) {
+            None => limiters,
+            Some(terms) if terms == limiters.terms => {
+                Carried { naming: Naming::Limiters, ..limiters }
+            }
+            Some(terms) => Carried::own(terms),
+        }
     }
 
-    pub(super) fn local(&self) -> fallback::Local<'a> {
-        fallback::Local { fallback: &self.limiter.fallback, key: self.key, quota: self.quota() }
+    pub(super) fn local(&self) -> Local<'a> {
+        let Self { limiter, key, quota } = *self;
+        Local { fallback: &limiter.fallback, key, named: quota, limiters_quota: limiter.quota() }
     }
 
     fn key_parts(&self) -> Result<Parts<'a>, Error> {
@@ -215,31 +220,29 @@ impl<'a> RedisBucket<'a> {
         self.key_parts().map(key::join)
     }
 
-    /// `None` if the quota is unlimited.
-    fn instruction(&self, verb: Verb, amount: f64) -> Result<Option<Instruction>, Error> {
-        let key = self.redis_key()?;
-        Ok(self.terms().map(|terms| Instruction { key, terms, op: Op { verb, amount, keep: 0.0 } }))
-    }
-
     async fn request(&self, verb: Verb, n: u64) -> Result<Granted, Error> {
         // A loop of calls that are answered in process must not starve the runtime.
         consume_budget().await;
-        let (store, parts) = (self.store(), self.key_parts()?);
-        let Some(terms) = self.terms() else { return Ok(Granted::UNLIMITED) };
+        let (store, parts, quota) = (self.store(), self.key_parts()?, self.carried());
         let nobody_first = n == 0 || store.queues.is_empty();
         let owed = if nobody_first { 0 } else { store.queues.owed(&key::join(parts)) };
-        let miss = match store.refusals.look(parts, terms, n.saturating_add(owed)) {
+        let miss = match store.refusals.look(parts, quota, n.saturating_add(owed)) {
             Ok(level) => return Err(level.denied(n, owed).into()),
             Err(miss) => miss,
         };
         let op = Op { verb, amount: n as f64, keep: owed as f64 };
-        let instructions = Arc::from([Instruction { key: key::join(parts), terms, op }]);
-        let answers = async { store.router.finish(store.router.admit(instructions, true)?).await };
-        let Report { got, level } = match answers.await {
-            Ok(answers) => answers[0],
-            Err(error) => return fallback::request(&[(self.local(), n)], verb, error),
+        let call = Arc::from([Instruction { key: key::join(parts), quota, op }]);
+        let reports = async { store.router.finish(store.router.admit(call, true)?).await };
+        let Report { got, level, .. } = match reports.await {
+            Ok(reports) => reports[0],
+            Err(error) if verb == Verb::Take => {
+                return fallback::request(&[(self.local(), n)], error);
+            }
+            Err(error) => return Err(error),
         };
-        store.refusals.record(miss, parts, (got == 0).then_some(level));
+        // A check has not stored its quota, so a take that follows must still go to the server.
+        let is_stored = verb == Verb::Take;
+        store.refusals.record(miss, parts, (got == 0 && is_stored).then_some((quota, level)));
         match verb {
             _ if got == 0 => Err(level.denied(n, owed).into()),
             Verb::Check => Ok(level.minus(n).granted()),
@@ -247,21 +250,16 @@ impl<'a> RedisBucket<'a> {
         }
     }
 
-    /// Runs a verb that cannot be refused, and returns the tokens that it took and the balance
-    /// that it left. `None` if the quota is unlimited.
-    async fn operate(&self, verb: Verb, amount: f64) -> Result<Option<(u64, f64)>, Error> {
+    /// Runs a verb that cannot be refused.
+    async fn operate(&self, verb: Verb, amount: f64) -> Result<Report, Error> {
         consume_budget().await;
-        let Some(mut instruction) = self.instruction(verb, amount)? else { return Ok(None) };
-        let store = self.store();
-        instruction.op.keep = store.queues.owed(&instruction.key) as f64;
-        let instructions: Arc<[Instruction]> = Arc::from([instruction]);
-        let answers = store.run(instructions.clone()).await;
+        let (store, key) = (self.store(), self.redis_key()?);
+        let op = Op { verb, amount, keep: store.queues.owed(&key) as f64 };
+        let call: Arc<[Instruction]> = Arc::from([Instruction { key, quota: self.carried(), op }]);
+        let reports = store.run(call.clone()).await;
         if !matches!(verb, Verb::Check | Verb::UpTo) {
-            store.queues.wake_first(&instructions[0].key);
+            store.queues.wake_first(&call[0].key);
         }
-        match answers {
-            Ok(answers) => Ok(Some((answers[0].got, answers[0].level.tokens()))),
-            Err(error) => fallback::operation(self.local(), instructions[0].op, error).map(Some),
-        }
+        Ok(reports?[0])
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
 
 use super::error::Error;
 use super::key;
@@ -22,11 +23,7 @@ pub(super) struct Client {
 
 impl Client {
     /// Admits a call that may change a balance in any way. `direct` is as for [`Router::admit`].
-    pub(super) fn admit(
-        &self,
-        instructions: &Arc<[Instruction]>,
-        direct: bool,
-    ) -> Result<Admitted, Error> {
+    fn admit(&self, instructions: &Arc<[Instruction]>, direct: bool) -> Result<Admitted, Error> {
         let admitted = self.router.admit(instructions.clone(), direct);
         instructions
             .iter()
@@ -38,7 +35,30 @@ impl Client {
         self.finish(&instructions, self.admit(&instructions, true)?).await
     }
 
-    pub(super) async fn finish(
+    /// Sends a call ahead of all later ones, with no need to await it. `flush` waits for it.
+    pub(super) fn send_later(
+        self: &Arc<Self>,
+        instructions: Arc<[Instruction]>,
+        on_error: impl FnOnce(Error) + Send + 'static,
+    ) -> Option<JoinHandle<()>> {
+        let admitted = match self.admit(&instructions, false) {
+            Ok(admitted) => admitted,
+            Err(error) => {
+                on_error(error);
+                return None;
+            }
+        };
+        let (client, settling) = (self.clone(), self.settling.subscribe());
+        Some(self.router.settings.spawn(async move {
+            match client.finish(&instructions, admitted).await {
+                Ok(_) => instructions.iter().for_each(|it| client.queues.wake_first(&it.key)),
+                Err(error) => on_error(error),
+            }
+            drop(settling);
+        }))
+    }
+
+    async fn finish(
         &self,
         instructions: &[Instruction],
         call: Admitted,

@@ -6,6 +6,7 @@ use redis::{ErrorKind, RedisResult, ServerErrorKind, Value};
 use super::dial::Target;
 use super::error::{Error, Outage};
 use super::script::{Instruction, Report, Run};
+use super::settings::ClientSettings;
 
 /// An answer for each instruction of a call.
 pub(super) type Reply = Result<Vec<Report>, Fault>;
@@ -43,18 +44,18 @@ pub(super) async fn send(
     connection: &mut MultiplexedConnection,
     run: &Run<'_>,
     asking: bool,
-    clock_micros: Option<u64>,
+    settings: &ClientSettings,
 ) -> RedisResult<Value> {
     if asking {
         let mut pipeline = redis::pipe();
-        pipeline.cmd("ASKING").add_command(run.command(true, clock_micros));
+        pipeline.cmd("ASKING").add_command(run.command(true, settings));
         let mut replies = connection.send_packed_commands(&pipeline, 1, 1).await?;
         return replies.pop().unwrap_or(Value::Nil).extract_error();
     }
-    match connection.send_packed_command(&run.command(false, clock_micros)).await? {
+    match connection.send_packed_command(&run.command(false, settings)).await? {
         // The server lost its script cache, and ran nothing.
         Value::ServerError(error) if error.kind() == Some(ServerErrorKind::NoScript) => {
-            connection.send_packed_command(&run.command(true, clock_micros)).await?.extract_error()
+            connection.send_packed_command(&run.command(true, settings)).await?.extract_error()
         }
         error @ Value::ServerError(_) => error.extract_error(),
         reply => Ok(reply),

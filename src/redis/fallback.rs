@@ -4,13 +4,14 @@ use std::num::NonZeroU32;
 use std::sync::{Arc, OnceLock};
 
 use super::error::Error;
-use super::script::{Op, Verb};
-use crate::local::keyed::KeyedLimiter;
+use crate::limiter::AllOf;
+use crate::local::keyed::{KeyBucket, KeyedLimiter};
 use crate::quota::{Quota, YEAR};
 use crate::verdict::{Denied, Granted, Reason, Standing};
 
-/// What a limiter does with a call that ends in [`Error::Outage`]. Other errors always reach the
-/// caller, and more than the capacity is always refused.
+/// What a limiter does with a request for tokens that ends in [`Error::Outage`]. The verdict then says
+/// that it [is a fallback's](Granted::is_fallback). Other errors always reach the caller, and so does
+/// an outage in any other verb: a fallback neither knows the balance nor can change it.
 ///
 /// ```no_run
 /// use std::num::NonZeroU32;
@@ -18,7 +19,7 @@ use crate::verdict::{Denied, Granted, Reason, Standing};
 ///
 /// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
 /// let replicas = NonZeroU32::new(4).unwrap();
-/// let limiter = RedisLimiter::connect("redis://127.0.0.1", "100/s".parse()?)
+/// let limiter = RedisLimiter::connect("redis://127.0.0.1", "api", "100/s".parse()?)
 ///     .await?
 ///     .on_outage(OnOutage::Share(replicas))
 ///     .on_hidden_error(|error| eprintln!("limiting to 25/s in process: {error}"));
@@ -40,18 +41,18 @@ pub enum OnOutage {
 type Hook = Arc<dyn Fn(&Error) + Send + Sync>;
 
 #[derive(Default)]
-pub(super) struct Fallback {
-    policy: OnOutage,
+pub(crate) struct Fallback {
+    pub(super) policy: OnOutage,
     hook: Option<Hook>,
     shares: OnceLock<KeyedLimiter<String>>,
 }
 
 impl Fallback {
-    pub(super) fn with_policy(&self, policy: OnOutage) -> Self {
+    pub(crate) fn with_policy(&self, policy: OnOutage) -> Self {
         Self { policy, hook: self.hook.clone(), shares: OnceLock::new() }
     }
 
-    pub(super) fn with_hook(&self, hook: Hook) -> Self {
+    pub(crate) fn with_hook(&self, hook: Hook) -> Self {
         Self { hook: Some(hook), ..self.with_policy(self.policy) }
     }
 
@@ -61,101 +62,95 @@ impl Fallback {
             hook(error);
         }
     }
-
-    fn covers(&self, error: &Error) -> bool {
-        self.policy != OnOutage::Fail && matches!(error, Error::Outage(_))
-    }
-
-    /// The in-process buckets and their share of `quota`, if that is the policy.
-    fn share(&self, quota: Quota) -> Option<(&KeyedLimiter<String>, Quota)> {
-        let OnOutage::Share(parts) = self.policy else { return None };
-        let capacity = (quota.capacity() / u64::from(parts.get())).max(1);
-        // Just above the slowest rate that a quota of this capacity may have.
-        let slowest = (capacity as f64 / 10.0).max(1.0) * 1.000_001e9 / YEAR as f64;
-        let rate = (quota.tokens_per_second() / f64::from(parts.get())).max(slowest);
-        // Only an unlimited quota has no share.
-        let share = Quota::new(capacity, rate).unwrap_or(quota);
-        Some((self.shares.get_or_init(|| KeyedLimiter::new(share)), share))
-    }
 }
 
 /// A bucket as its fallback sees it.
+#[derive(Clone, Copy)]
 pub(super) struct Local<'a> {
     pub(super) fallback: &'a Fallback,
     pub(super) key: &'a str,
-    pub(super) quota: Quota,
+    /// The quota that the call names.
+    pub(super) named: Option<Quota>,
+    pub(super) limiters_quota: Quota,
 }
 
-/// Answers a request, to take or only to check, that ended in `error`.
-#[cold]
-pub(super) fn request(
-    costs: &[(Local<'_>, u64)],
-    verb: Verb,
-    error: Error,
-) -> Result<Granted, Error> {
-    if !matches!(error, Error::Outage(_)) {
-        return Err(error);
+impl<'a> Local<'a> {
+    /// Only Redis knows whether the key has a quota of its own, so this is the best guess.
+    fn quota(self) -> Quota {
+        self.named.unwrap_or(self.limiters_quota)
     }
-    let mut granted = Granted::UNLIMITED;
-    let mut shares = Vec::new();
-    for (index, (bucket, tokens)) in costs.iter().enumerate() {
-        let quota = bucket.quota;
-        let Some(left) = quota.capacity().checked_sub(*tokens) else {
-            let standing = Standing::timed(0, quota.capacity(), 0);
-            return Err(Denied::after(Reason::ExceedsCapacity, standing, 0).of_limit(index).into());
-        };
-        match bucket.fallback.share(quota) {
-            Some((limiter, share)) => shares.push((index, limiter.bucket_with(bucket.key, share))),
-            None if quota.is_unlimited() => {}
-            None => {
-                let full_after = (*tokens as f64 / quota.tokens_per_second() * 1e9) as i64;
-                let standing = Standing::timed(left, quota.capacity(), full_after);
-                granted = granted.or_tighter(Granted(standing));
+
+    /// Whether it answers a request that ended in `error`. No limit needs no server.
+    pub(super) fn covers(self, error: &Error) -> bool {
+        let answers = self.fallback.policy != OnOutage::Fail || self.quota().is_unlimited();
+        answers && matches!(error, Error::Outage(_))
+    }
+
+    /// The bucket in this process that answers, if that is the policy.
+    fn share(self) -> Option<KeyBucket<'a, String, str>> {
+        let OnOutage::Share(parts) = self.fallback.policy else { return None };
+        let limiters_share = share_of(self.limiters_quota, parts);
+        let shares = self.fallback.shares.get_or_init(|| KeyedLimiter::new(limiters_share));
+        shares.set_quota(limiters_share);
+        Some(shares.lend(self.key, self.named.map(|quota| share_of(quota, parts))))
+    }
+
+    /// Answers `try_acquire_up_to`, which ended in `error`.
+    #[cold]
+    pub(super) fn take_up_to(self, n: u64, error: Error) -> Result<u64, Error> {
+        if !self.covers(&error) {
+            return Err(error);
+        }
+        self.fallback.reveal(&error);
+        Ok(self.share().map_or(n.min(self.quota().capacity()), |share| share.try_acquire_up_to(n)))
+    }
+}
+
+fn share_of(quota: Quota, parts: NonZeroU32) -> Quota {
+    let capacity = (quota.capacity() / u64::from(parts.get())).max(1);
+    // Just above the slowest rate that a quota of this capacity may have.
+    let slowest = (capacity as f64 / 10.0).max(1.0) * 1.000_001e9 / YEAR as f64;
+    let rate = (quota.tokens_per_second() / f64::from(parts.get())).max(slowest);
+    // Only an unlimited quota has no share.
+    Quota::new(capacity, rate).unwrap_or(quota)
+}
+
+/// Answers a request for so many tokens of each bucket, which ended in `error`.
+#[cold]
+pub(super) fn request(costs: &[(Local<'_>, u64)], error: Error) -> Result<Granted, Error> {
+    let refuse = |mut denied: Denied, index| {
+        denied.fallback = true;
+        Err(denied.of_limit(index).into())
+    };
+    let (mut granted, mut shares, mut indices) = (Granted::UNLIMITED, Vec::new(), Vec::new());
+    let is_covered = costs.iter().all(|(bucket, _)| bucket.covers(&error));
+    for (index, &(bucket, tokens)) in costs.iter().enumerate() {
+        let quota = bucket.quota();
+        // Without a fallback, "never" is said only where the call's own quota proves it.
+        let is_sure = is_covered || bucket.named.is_some() && matches!(error, Error::Outage(_));
+        match (quota.capacity().checked_sub(tokens), bucket.share()) {
+            (None, _) if is_sure => {
+                let standing = Standing::timed(0, quota.capacity(), 0);
+                return refuse(Denied::after(Reason::ExceedsCapacity, standing, 0), index);
             }
+            (_, Some(share)) => _ = (shares.push(share.cost(tokens)), indices.push(index)),
+            (Some(left), None) if !quota.is_unlimited() => {
+                let full_after = (tokens as f64 / quota.tokens_per_second() * 1e9) as i64;
+                let standing = Standing::timed(left, quota.capacity(), full_after);
+                granted = granted.or_tighter(Granted::new(standing));
+            }
+            (_, None) => {}
         }
     }
-    let limited = || costs.iter().filter(|cost| !cost.0.quota.is_unlimited());
-    if limited().any(|cost| !cost.0.fallback.covers(&error)) {
+    if !is_covered {
         return Err(error);
     }
-    let local: Vec<_> = shares.iter().map(|(index, share)| share.cost(costs[*index].1)).collect();
-    let verdict = match (verb, &*shares) {
-        (Verb::Check, [(index, share)]) => share.check(costs[*index].1),
-        _ => crate::limiter::AllOf::new(local).try_acquire(),
-    };
-    let verdict = match verdict {
+    let verdict = match AllOf::new(shares).try_acquire() {
         // "Never" would be untrue: Redis may grant it later.
         Err(denied) if denied.reason() == Reason::ExceedsCapacity => return Err(error),
-        Err(denied) => Err(denied.of_limit(shares[denied.limit_index()].0).into()),
-        Ok(share) => Ok(granted.or_tighter(share)),
+        Err(denied) => refuse(denied, indices[denied.limit_index()]),
+        Ok(share) => Ok(Granted { fallback: true, ..granted.or_tighter(share) }),
     };
-    limited().for_each(|cost| cost.0.fallback.reveal(&error));
+    costs.iter().for_each(|(bucket, _)| bucket.fallback.reveal(&error));
     verdict
-}
-
-/// Answers any other operation that ended in `error`, with the tokens taken and the balance.
-#[cold]
-pub(super) fn operation(bucket: Local<'_>, op: Op, error: Error) -> Result<(u64, f64), Error> {
-    let (fallback, quota) = (&bucket.fallback, bucket.quota);
-    if !fallback.covers(&error) {
-        return Err(error);
-    }
-    fallback.reveal(&error);
-    let n = op.amount.abs() as u64;
-    let Some((limiter, share)) = fallback.share(quota) else {
-        return Ok((n.min(quota.capacity()), quota.capacity() as f64));
-    };
-    // A balance that is set is the whole limit's, so this process has its part of it.
-    let part = (n as f64 * share.capacity() as f64 / quota.capacity() as f64) as u64;
-    let (share, mut got) = (limiter.bucket_with(bucket.key, share), 0);
-    match op.verb {
-        Verb::UpTo => got = share.try_acquire_up_to(n),
-        Verb::Add if op.amount < 0.0 => share.charge(n),
-        Verb::Add => share.refund(n),
-        Verb::Set => share.set_available(part),
-        Verb::Lower => share.lower_to(part),
-        Verb::Pause => share.pause_for(std::time::Duration::from_micros(n)),
-        Verb::Take | Verb::Check | Verb::Gate | Verb::Commit => {}
-    }
-    Ok((got, share.available()))
 }

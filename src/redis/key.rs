@@ -5,7 +5,6 @@
 
 use super::error::{Error, MAX_KEY_BYTES};
 
-const MAX_NAME_BYTES: usize = 128;
 const TAG: &str = "{:";
 
 /// What a limiter's keys start with, and the user's key. Local refusals need no more than this.
@@ -30,16 +29,4 @@ pub(super) fn join([start, key]: Parts<'_>) -> String {
 pub(super) fn split(joined: &str) -> Parts<'_> {
     let start = joined.find('{').map_or(0, |brace| brace + TAG.len());
     [&joined[..start], &joined[start..joined.len() - 1]]
-}
-
-/// Checks that a prefix or a limiter's name has only ASCII letters, digits and `marks`.
-pub(super) fn check_name(what: &str, name: &str, marks: &str) -> Result<(), Error> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || marks.contains(c);
-    if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(allowed) {
-        return Ok(());
-    }
-    let shown: String = name.chars().take(MAX_NAME_BYTES).collect();
-    Err(Error::Invalid(format!(
-        "the {what} {shown:?} must be 1 to {MAX_NAME_BYTES} ASCII letters, digits and any of {marks}"
-    )))
 }

@@ -14,15 +14,18 @@ pub(super) struct Terms {
     pub(super) capacity: u64,
     pub(super) gain: u64,
     pub(super) period: u64,
+    /// The microseconds for which a grant counts against a hard limit, or zero.
+    pub(super) window: u64,
 }
 
 impl Terms {
-    /// `None` if the quota is unlimited.
-    ///
+    /// The script knows it by a capacity that no quota may have.
+    const UNLIMITED: Self = Self { capacity: 4_000_000_000_000_000, gain: 1, period: 1, window: 0 };
+
     /// The rate is the last convergent of its continued fraction that the script can hold: the
     /// rate itself, unless that takes more than 15 digits, and then within 2^-52 of it.
-    pub(super) fn of(quota: Quota) -> Option<Self> {
-        let (tokens, nanos) = quota.ratio()?;
+    pub(super) fn of(quota: Quota) -> Self {
+        let Some((tokens, nanos)) = quota.ratio() else { return Self::UNLIMITED };
         let (mut above, mut below) = (u128::from(tokens) * 1000, nanos);
         let (mut earlier, mut rate) = ((0, 1), (1, 0));
         while let Some(whole) = above.checked_div(below) {
@@ -32,7 +35,12 @@ impl Terms {
             }
             (earlier, rate, above, below) = (rate, next, below, above - whole * below);
         }
-        Some(Self { capacity: quota.capacity(), gain: rate.0 as u64, period: rate.1 as u64 })
+        let window = quota.window().div_ceil(1000);
+        Self { capacity: quota.capacity(), gain: rate.0 as u64, period: rate.1 as u64, window }
+    }
+
+    pub(super) fn is_unlimited(self) -> bool {
+        self == Self::UNLIMITED
     }
 
     /// The `rate` field of a stored bucket.
@@ -46,7 +54,45 @@ impl Terms {
     }
 
     fn units(self, tokens: u64) -> i128 {
-        i128::from(tokens) * i128::from(self.period)
+        // An unlimited bucket counts nothing.
+        if self.is_unlimited() { 0 } else { i128::from(tokens) * i128::from(self.period) }
+    }
+}
+
+/// What a call does with the quota that it carries. Numbered as in the script.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Naming {
+    /// It names none, and carries the limiter's for a key that has none of its own.
+    Unnamed,
+    /// It names the limiter's, which takes the key off its own.
+    Limiters,
+    /// It makes this the key's own.
+    Own,
+    /// It makes this the key's own if the key is idle, and otherwise leaves the key on what it has.
+    OwnIfIdle,
+}
+
+/// The quota that a call carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Carried {
+    pub(super) terms: Terms,
+    pub(super) naming: Naming,
+    /// For the limiter's quota, when it was set, on the store's clock. Keys change over as of then.
+    pub(super) since: u64,
+}
+
+impl Carried {
+    pub(super) fn own(terms: Terms) -> Self {
+        Self { terms, naming: Naming::Own, since: 0 }
+    }
+
+    /// This quota for a call that follows up an earlier one, and must not undo a change since.
+    pub(super) fn only_if_idle(self) -> Self {
+        let naming = match self.naming {
+            Naming::Unnamed | Naming::Limiters => Naming::Unnamed,
+            Naming::Own | Naming::OwnIfIdle => Naming::OwnIfIdle,
+        };
+        Self { naming, ..self }
     }
 }
 
@@ -82,6 +128,9 @@ impl Level {
     }
 
     pub(super) fn tokens(self) -> f64 {
+        if self.terms.is_unlimited() {
+            return f64::INFINITY;
+        }
         self.units as f64 / self.terms.period as f64
     }
 
@@ -96,6 +145,17 @@ impl Level {
         self.paused.saturating_mul(1000).saturating_add(after_pause)
     }
 
+    /// The whole microseconds for which all refill still fits under the capacity.
+    pub(super) fn room_for(self) -> u64 {
+        ((self.terms.units(self.terms.capacity) - self.units).max(0) / i128::from(self.terms.gain))
+            as u64
+    }
+
+    /// Whether the key may be idle, and so back under the limiter's quota.
+    pub(super) fn may_be_idle(self) -> bool {
+        self.holds(self.terms.capacity)
+    }
+
     fn refill_to(self, tokens: u64) -> u64 {
         let missing = (self.terms.units(tokens) - self.units).max(0) as u128;
         let micros = missing.div_ceil(self.terms.gain.into());
@@ -103,6 +163,9 @@ impl Level {
     }
 
     fn standing(self) -> Standing {
+        if self.terms.is_unlimited() {
+            return Granted::UNLIMITED.standing;
+        }
         let Terms { capacity, period, .. } = self.terms;
         let remaining = self.units.max(0) as u128 / u128::from(period);
         Standing::timed(remaining as u64, capacity, self.refill_to(capacity) as i64)
@@ -110,13 +173,13 @@ impl Level {
 
     /// The grant that left this balance.
     pub(super) fn granted(self) -> Granted {
-        Granted(self.standing())
+        Granted::new(self.standing())
     }
 
     /// The refusal of `n` tokens at this balance, with `owed` going to waiters first.
     pub(super) fn denied(self, n: u64, owed: u64) -> Denied {
         let reason = match self.paused {
-            _ if n > self.terms.capacity => Reason::ExceedsCapacity,
+            _ if n > self.terms.capacity && !self.terms.is_unlimited() => Reason::ExceedsCapacity,
             0 => Reason::TooFewTokens,
             _ => Reason::Paused,
         };

@@ -5,9 +5,10 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use super::error::Error;
 use super::fallback::{Fallback, OnOutage};
-use super::key::{self, check_name};
-use super::level::Terms;
+use super::key;
+use super::level::{Carried, Naming, Terms};
 use super::store::RedisStore;
+use crate::limiter::dynamic::name::check_limit_name;
 use crate::quota::Quota;
 use crate::wait::DEFAULT_MAX_WAITERS;
 
@@ -19,7 +20,7 @@ use crate::wait::DEFAULT_MAX_WAITERS;
 /// use tokenwell::{Quota, redis::RedisLimiter};
 ///
 /// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
-/// let limiter = RedisLimiter::connect("redis://127.0.0.1", Quota::per_hour(10)?).await?;
+/// let limiter = RedisLimiter::connect("redis://127.0.0.1", "api", Quota::per_hour(10)?).await?;
 /// assert_eq!(limiter.try_acquire("alice", 7).await?.remaining(), 3);
 /// # Ok(()) }
 /// ```
@@ -33,7 +34,7 @@ pub struct RedisLimiter {
 pub(super) struct NamedLimit {
     pub(super) store: RedisStore,
     pub(super) key_start: String,
-    quota: RwLock<(Quota, Option<Terms>)>,
+    quota: RwLock<(Quota, Carried)>,
 }
 
 impl RedisStore {
@@ -41,37 +42,44 @@ impl RedisStore {
     /// process and under any quota, and no others do. [`RedisStore`] has an example.
     ///
     /// # Errors
-    /// Unless the name is 1 to 128 ASCII letters, digits, `-`, `_` and `.`.
+    /// Unless the name is 1 to 128 ASCII letters, digits, `-`, `_`, `.`, `@` and `/`.
     pub fn limiter(&self, name: &str, quota: Quota) -> Result<RedisLimiter, Error> {
-        check_name("limiter name", name, "-_.")?;
-        Ok(RedisLimiter::new(self.clone(), name, quota))
+        check_limit_name(name).map_err(Error::Invalid)?;
+        Ok(self.limiter_with(name, quota, &Fallback::default()))
+    }
+
+    /// The limit called `name`, which has been checked, with a copy of `fallback`.
+    pub(crate) fn limiter_with(
+        &self,
+        name: &str,
+        quota: Quota,
+        fallback: &Fallback,
+    ) -> RedisLimiter {
+        let (key_start, quota) =
+            (key::start(&self.0.prefix, name), RwLock::new((quota, self.set_now(quota))));
+        RedisLimiter {
+            limit: Arc::new(NamedLimit { store: self.clone(), key_start, quota }),
+            fallback: Arc::new(fallback.with_policy(fallback.policy)),
+            max_waiters: DEFAULT_MAX_WAITERS,
+        }
+    }
+
+    /// `quota` as a limiter's, from this moment on.
+    fn set_now(&self, quota: Quota) -> Carried {
+        let since = self.0.router.settings.clock.now_nanos();
+        Carried { terms: Terms::of(quota), naming: Naming::Unnamed, since }
     }
 }
 
 impl RedisLimiter {
-    /// A limiter on a connection of its own to `url`, as for [`RedisStore::builder`], with default
-    /// settings. It succeeds while the server is down, and goes on trying.
-    ///
-    /// The limiter is named after `quota`, so it shares its buckets with all that connect with an
-    /// equal quota, and with no others. Name it yourself, with [`RedisStore::limiter`], if two
-    /// limits have equal quotas or if balances should outlast a change of quota between restarts.
+    /// The limit called `name`, on a connection of its own to `url`, with default settings. It is
+    /// short for [`RedisStore::builder`] and [`RedisStore::limiter`], so it succeeds while the server
+    /// is down, and goes on trying.
     ///
     /// # Errors
-    /// As for [`StoreBuilder::connect`](super::StoreBuilder::connect).
-    pub async fn connect(url: &str, quota: Quota) -> Result<Self, Error> {
-        // No name that a user gives has an `@`.
-        let name = match Terms::of(quota) {
-            Some(terms) => format!("{}@{}", terms.capacity, terms.rate()),
-            None => "@unlimited".into(),
-        };
-        Ok(Self::new(RedisStore::builder(url).connect().await?, &name, quota))
-    }
-
-    pub(super) fn new(store: RedisStore, name: &str, quota: Quota) -> Self {
-        let quota = RwLock::new((quota, Terms::of(quota)));
-        let limit =
-            Arc::new(NamedLimit { key_start: key::start(&store.0.prefix, name), store, quota });
-        Self { limit, fallback: Arc::default(), max_waiters: DEFAULT_MAX_WAITERS }
+    /// As for those two.
+    pub async fn connect(url: &str, name: &str, quota: Quota) -> Result<Self, Error> {
+        RedisStore::builder(url).connect().await?.limiter(name, quota)
     }
 
     /// This limiter with another answer to an outage than [`OnOutage::Fail`]. [`OnOutage`] has an
@@ -110,8 +118,9 @@ impl RedisLimiter {
 
     /// Changes the quota of this limiter and its clones.
     ///
-    /// Each bucket is converted by its next call: it refills at its old rate until then, and keeps
-    /// its balance, clamped to the new capacity.
+    /// Keys that have no quota of their own change over as they do
+    /// [in process](crate::KeyedLimiter::set_quota), as of this moment. Redis is told with each key's
+    /// next call.
     ///
     /// ```no_run
     /// # fn run(limiter: tokenwell::redis::RedisLimiter) -> Result<(), tokenwell::QuotaError> {
@@ -120,21 +129,20 @@ impl RedisLimiter {
     /// # Ok(()) }
     /// ```
     pub fn set_quota(&self, quota: Quota) {
-        let new = (quota, Terms::of(quota));
         let mut current = self.limit.quota.write().unwrap_or_else(PoisonError::into_inner);
-        let (old, _) = std::mem::replace(&mut *current, new);
-        drop(current);
-        if old != quota {
+        if std::mem::replace(&mut current.0, quota) != quota {
+            current.1 = self.store().set_now(quota);
+            drop(current);
             self.store().0.queues.wake_all(&self.limit.key_start);
         }
     }
 
-    /// The quota in force. [`set_quota`](Self::set_quota) has an example.
+    /// The quota of every key that has none of its own. [`set_quota`](Self::set_quota) has an example.
     pub fn quota(&self) -> Quota {
         self.limit.quota.read().unwrap_or_else(PoisonError::into_inner).0
     }
 
-    pub(super) fn terms(&self) -> Option<Terms> {
+    pub(super) fn carried(&self) -> Carried {
         self.limit.quota.read().unwrap_or_else(PoisonError::into_inner).1
     }
 

@@ -4,7 +4,7 @@
 //! use tokenwell::redis::{Error, RedisLimiter};
 //!
 //! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
-//! let limiter = RedisLimiter::connect("redis://127.0.0.1", "100/min".parse()?).await?;
+//! let limiter = RedisLimiter::connect("redis://127.0.0.1", "api", "100/min".parse()?).await?;
 //! match limiter.try_acquire("alice", 1).await {
 //!     Ok(granted) => println!("{} left", granted.remaining()),
 //!     Err(Error::Denied(denied)) => println!("retry after {:?}", denied.retry_after()),
@@ -15,13 +15,14 @@
 //!
 //! A [`RedisStore`] is the connection, a [`RedisLimiter`] is one limit in it, and a
 //! [`RedisBucket`] is one key of that limit. `docs/redis.md` has the stored format, what happens in
-//! an outage, and how these buckets differ from those in process.
+//! an outage, and what a round trip changes.
 
 mod all_of;
 mod blocking;
 mod bucket;
 mod client;
 mod dial;
+mod dynamic;
 mod error;
 mod exchange;
 mod fallback;
@@ -35,6 +36,8 @@ mod request;
 mod router;
 mod script;
 mod settings;
+mod spanning;
+mod status;
 mod store;
 mod wait;
 
@@ -42,6 +45,7 @@ pub use crate::limiter::AllOf;
 pub use blocking::BlockingLimiter;
 pub use bucket::RedisBucket;
 pub use error::{Error, MAX_KEY_BYTES, Outage};
+pub(crate) use fallback::Fallback;
 pub use fallback::OnOutage;
 pub use limiter::RedisLimiter;
 pub use request::RedisCost as Cost;

@@ -14,7 +14,7 @@ use futures_util::stream::FuturesUnordered;
 use redis::aio::MultiplexedConnection;
 use redis::cluster_routing::Slot;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::dial::Target;
 use super::error::{Error, Outage};
@@ -30,8 +30,6 @@ const BATCH: usize = 128;
 /// The pauses between dials double from the first to the last.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LAST_PAUSE: Duration = Duration::from_millis(500);
-/// A server that is down is left alone once no call has wanted it for this long.
-const UNWANTED: Duration = Duration::from_secs(30);
 
 /// All the servers of a store, as one of them needs to know them.
 pub(super) trait Fleet: Send + Sync {
@@ -39,6 +37,11 @@ pub(super) trait Fleet: Send + Sync {
 
     /// Takes in the reply that `source` gave to `CLUSTER SLOTS`, and forgets servers that have left.
     fn learn(&self, source: &Target, slots: &redis::Value);
+
+    fn has(&self, server: &Target) -> bool;
+
+    /// Takes note that a server has come up, or has been found to be down.
+    fn on_link_change(&self);
 }
 
 /// A call on its way to a server.
@@ -81,8 +84,6 @@ struct NodeState {
     pumping: bool,
     /// Set while the pump has room for another batch.
     pump: Option<Waker>,
-    /// When a call last found the server down.
-    wanted: Instant,
 }
 
 pub(super) struct Node {
@@ -106,7 +107,6 @@ impl Node {
             direct: false,
             pumping: false,
             pump: None,
-            wanted: Instant::now(),
         });
         Arc::new(Self { target, settings, fleet, state, dialed: Notify::new() })
     }
@@ -136,10 +136,7 @@ impl Node {
         let mut guard = lock(&self.state);
         let state = &mut *guard;
         match &state.link {
-            Link::Down(outage) => {
-                state.wanted = Instant::now();
-                Err(Error::Outage(outage.clone()))
-            }
+            Link::Down(outage) => Err(Error::Outage(outage.clone())),
             Link::Up(link)
                 if direct && !state.direct && !state.pumping && state.queue.is_empty() =>
             {
@@ -188,7 +185,7 @@ impl Node {
 
     fn start_reconnecting(self: &Arc<Self>, mut state: MutexGuard<'_, NodeState>, link: Link) {
         let first_try = matches!(link, Link::Dialing);
-        (state.link, state.wanted) = (link, Instant::now());
+        state.link = link;
         self.advance(state);
         let duty = Duty { node: self.clone(), undo: Some(|state| state.link = Link::Idle) };
         self.settings.spawn(duty.reconnect(first_try));
@@ -198,6 +195,7 @@ impl Node {
         let mut state = lock(&self.state);
         state.link = link;
         self.advance(state);
+        self.fleet.upgrade().inspect(|fleet| fleet.on_link_change());
         self.dialed.notify_waiters();
     }
 
@@ -205,15 +203,16 @@ impl Node {
         if matches!(health, Health::Sound) {
             return;
         }
-        let mut state = lock(&self.state);
+        let state = lock(&self.state);
         if !matches!(&state.link, Link::Up(link) if link.serial == serial) {
             return;
         }
         if let Health::Useless(outage) = health {
             self.start_reconnecting(state, Link::Down(outage));
+            self.fleet.upgrade().inspect(|fleet| fleet.on_link_change());
         } else {
-            state.link = Link::Idle;
-            self.advance(state);
+            // Without waiting for a call, so that a store which nobody calls still knows if it is up.
+            self.start_reconnecting(state, Link::Dialing);
         }
     }
 
@@ -227,6 +226,25 @@ impl Node {
         let on_close =
             move || node.upgrade().map_or((), |node| node.report(serial, Health::Closed));
         let mut inner = self.target.dial(self.settings.timeout, on_close).await?;
+        self.learn_slots(&mut inner).await?;
+        Ok(Connection { inner, serial })
+    }
+
+    /// Asks this server again who has which slots, in the background.
+    pub(super) fn learn_slots_again(self: &Arc<Self>) {
+        let state = lock(&self.state);
+        match &state.link {
+            Link::Up(link) => {
+                let (node, mut connection) = (self.clone(), link.inner.clone());
+                drop(state);
+                self.settings.spawn(async move { drop(node.learn_slots(&mut connection).await) });
+            }
+            Link::Idle => self.start_reconnecting(state, Link::Dialing),
+            Link::Dialing | Link::Down(_) => {}
+        }
+    }
+
+    async fn learn_slots(&self, inner: &mut MultiplexedConnection) -> Result<(), Outage> {
         // A server that is not in a cluster answers with an error.
         let ask = redis::cmd("CLUSTER").arg("SLOTS").take();
         let slots = timeout(self.settings.timeout, inner.send_packed_command(&ask)).await;
@@ -235,7 +253,7 @@ impl Node {
         if let Some(fleet) = self.fleet.upgrade() {
             fleet.learn(&self.target, &slots);
         }
-        Ok(Connection { inner, serial })
+        Ok(())
     }
 
     /// Sends `calls` as one script run, and gives `deliver` the reply to each in turn.
@@ -247,7 +265,7 @@ impl Node {
     ) {
         let instructions = || calls.iter().map(Call::instructions);
         let run = Run::new(instructions());
-        let sent = exchange::send(&mut link.inner, &run, calls[0].asking, self.settings.now());
+        let sent = exchange::send(&mut link.inner, &run, calls[0].asking, &self.settings);
         let health = match timeout(self.settings.timeout, sent).await {
             Ok(result) => exchange::interpret(&self.target, &run, instructions(), result, deliver),
             Err(_) => {
@@ -307,7 +325,7 @@ impl Call {
     }
 }
 
-/// A task's claim on a node, which is given up if the task is dropped with its runtime.
+/// A task's hold on a node, which is given up if the task is dropped with its runtime.
 struct Duty {
     node: Arc<Node>,
     undo: Option<fn(&mut NodeState)>,
@@ -353,12 +371,12 @@ impl Duty {
         .await;
     }
 
-    /// Dials until the server answers, the store is dropped, or nobody wants the server.
+    /// Dials until the server answers, or is no longer one of a store's.
     /// Calls wait for a `first_try`, and for no other.
     async fn reconnect(mut self, first_try: bool) {
         let node = self.node.clone();
         let mut pause = if first_try { Duration::ZERO } else { FIRST_PAUSE };
-        while node.fleet.strong_count() > 0 && lock(&node.state).wanted.elapsed() < UNWANTED {
+        while node.fleet.upgrade().is_some_and(|fleet| fleet.has(&node.target)) {
             if !pause.is_zero() {
                 sleep(pause).await;
             }

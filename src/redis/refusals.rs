@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::key::Parts;
-use super::level::{Level, Terms};
+use super::level::{Carried, Level};
 use crate::clock::Clock;
 use crate::sync::{Mutex, lock};
 
@@ -29,6 +29,8 @@ struct CacheSlot {
 /// The server saw `level` at some moment between `sent` and `received`.
 struct CachedRefusal {
     key: [Box<str>; 2],
+    /// The quota that the refused call carried. Under another, the key may hold more.
+    quota: Carried,
     level: Level,
     sent: u64,
     received: u64,
@@ -60,19 +62,19 @@ impl Refusals {
     }
 
     /// The bucket now, if a recent reply proves that it cannot hold `n` tokens yet.
-    pub(super) fn look(&self, key: Parts<'_>, terms: Terms, n: u64) -> Result<Level, Miss> {
+    pub(super) fn look(&self, key: Parts<'_>, quota: Carried, n: u64) -> Result<Level, Miss> {
         let index = self.slot(key);
         let slot = lock(&self.slots[index]);
         let now = self.clock.now_nanos();
         let refusal = slot.refusal.as_ref().filter(|refusal| refusal.is_of(key));
-        if let Some(CachedRefusal { level, sent, received, .. }) = refusal.map(Box::as_ref) {
+        if let Some(CachedRefusal { quota: then, level, sent, received, .. }) =
+            refusal.map(Box::as_ref)
+        {
             // Decide on the most refill that there can have been, and report the least.
             let oldest = now.wrapping_sub(*sent);
-            if n > 0
-                && oldest < TRUST_NANOS
-                && level.terms == terms
-                && !level.after(oldest.div_ceil(1000)).holds(n)
-            {
+            let most = level.after(oldest.min(TRUST_NANOS).div_ceil(1000));
+            let keeps_quota = level.terms == quota.terms || !most.may_be_idle();
+            if n > 0 && oldest < TRUST_NANOS && *then == quota && keeps_quota && !most.holds(n) {
                 return Ok(level.after(now.saturating_sub(*received) / 1000));
             }
         }
@@ -80,13 +82,13 @@ impl Refusals {
     }
 
     /// Records how the server answered a miss: with a refusal at this level, or with a grant.
-    pub(super) fn record(&self, miss: Miss, key: Parts<'_>, refused_at: Option<Level>) {
+    pub(super) fn record(&self, miss: Miss, key: Parts<'_>, refused_at: Option<(Carried, Level)>) {
         if refused_at.is_none() && !miss.outdated {
             return;
         }
         let (sent, received) = (miss.sent, self.clock.now_nanos());
-        let refusal = refused_at.map(|level| {
-            Box::new(CachedRefusal { key: key.map(Box::from), level, sent, received })
+        let refusal = refused_at.map(|(quota, level)| {
+            Box::new(CachedRefusal { key: key.map(Box::from), quota, level, sent, received })
         });
         let mut slot = lock(&self.slots[miss.slot]);
         if slot.epoch == miss.epoch {

@@ -2,17 +2,23 @@
 
 use std::sync::Arc;
 
+use ahash::AHashMap;
+use futures_util::future::join_all;
+use redis::cluster_routing::Slot;
 use tokio::task::coop::consume_budget;
 
 use super::bucket::RedisBucket;
 use super::client::Client;
-use super::error::Error;
+use super::error::{Error, Outage};
 use super::fallback;
-use super::level::Level;
-use super::script::{Instruction, Op, Verb};
+use super::level::{Carried, Level};
+use super::node::Fleet;
+use super::script::{Instruction, MAX_INSTRUCTIONS, Op, Report, Verb};
+use super::spanning::{self, Leg};
 use crate::verdict::{Denied, Granted};
 
-const MAX_LIMITS: usize = 32;
+/// The most limits in one script run. Each takes two instructions, and half are left for other calls.
+const LIMITS_A_RUN: usize = MAX_INSTRUCTIONS / 4;
 
 /// What a request costs at one limit in Redis. [`AllOf`](super::AllOf) has an example.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +30,7 @@ pub struct RedisCost<'a> {
 
 /// A request with one cost for each distinct bucket.
 pub(super) struct Request<'a> {
+    /// The first limit's, whose queues the request waits in.
     pub(super) store: &'a Client,
     pub(super) costs: Vec<RedisCost<'a>>,
     pub(super) keys: Vec<String>,
@@ -31,97 +38,173 @@ pub(super) struct Request<'a> {
     indices: Vec<usize>,
 }
 
-pub(super) struct Grant {
-    pub(super) granted: Granted,
-    /// Each bucket afterwards; `None` where Redis was not asked.
-    pub(super) levels: Vec<Option<Level>>,
-}
+/// What Redis last said of each of a request's limits, if it has been asked.
+pub(super) type Heard = [Option<Result<Report, Error>>];
 
 impl<'a> Request<'a> {
     /// `None` if there are no costs.
     pub(super) fn new(listed: &[RedisCost<'a>]) -> Result<Option<Self>, Error> {
-        let Some(RedisCost { bucket: first, .. }) = listed.first() else { return Ok(None) };
-        if listed.len() > MAX_LIMITS {
-            let reason = format!("a request has {} limits; at most {MAX_LIMITS} fit", listed.len());
-            return Err(Error::Invalid(reason));
-        }
+        let Some(first) = listed.first() else { return Ok(None) };
         let mut request =
-            Self { store: first.store(), costs: vec![], keys: vec![], indices: vec![] };
+            Self { store: first.bucket.store(), costs: vec![], keys: vec![], indices: vec![] };
+        let mut places = AHashMap::new();
         for (index, cost) in listed.iter().enumerate() {
-            if cost.bucket.key != first.key || !std::ptr::eq(cost.bucket.store(), request.store) {
-                let reason = format!("limit {index} has another key or store than limit 0");
-                return Err(Error::Invalid(reason));
-            }
-            let key = cost.bucket.redis_key()?;
-            match request
-                .keys
-                .iter()
-                .position(|known| *known == key)
-                .map(|at| &mut request.costs[at])
-            {
-                Some(twin) if twin.bucket.quota() == cost.bucket.quota() => {
-                    twin.tokens = twin.tokens.saturating_add(cost.tokens);
-                }
-                Some(_) => {
-                    let reason =
-                        format!("limit {index} gives an earlier one's bucket another quota");
-                    return Err(Error::Invalid(reason));
-                }
-                None => {
-                    request.costs.push(*cost);
-                    request.keys.push(key);
-                    request.indices.push(index);
-                }
+            let RedisBucket { limiter, key, quota } = cost.bucket;
+            let bucket = (Arc::as_ptr(cost.bucket.store()), &limiter.limit.key_start, key);
+            let new = request.costs.len();
+            let at = if listed.len() == 1 { new } else { *places.entry(bucket).or_insert(new) };
+            if let Some(first) = request.costs.get_mut(at) {
+                first.tokens = first.tokens.saturating_add(cost.tokens);
+                first.bucket.quota = quota.or(first.bucket.quota);
+            } else {
+                request.costs.push(*cost);
+                request.keys.push(cost.bucket.redis_key()?);
+                request.indices.push(index);
             }
         }
         Ok(Some(request))
     }
 
     /// Takes every cost or none, leaving what each limit has `owed` to waiters. A limit that owes
-    /// nothing lends the refill of the next `lend_micros`.
-    pub(super) async fn attempt(&self, owed: &[u64], lend_micros: u64) -> Result<Grant, Error> {
+    /// nothing lends the refill of the next `lend_micros`. Pass the same `heard` to each attempt.
+    pub(super) async fn attempt(
+        &self,
+        heard: &mut Heard,
+        owed: &[u64],
+        lend_micros: u64,
+    ) -> Result<Granted, Error> {
         consume_budget().await;
-        let mut levels = vec![None; self.costs.len()];
-        let limited: Vec<_> = (self.costs.iter().enumerate())
-            .filter_map(|(at, cost)| Some((at, cost.tokens, cost.bucket.terms()?)))
-            .collect();
-        let verbs: &[Verb] = match limited.len() {
-            0 => return Ok(Grant { granted: Granted::UNLIMITED, levels }),
-            1 => &[Verb::Take],
-            _ => &[Verb::Gate, Verb::Commit],
+        let leg = |heard: &Heard, limits: &[usize], verbs: &[Verb]| {
+            let instruction = |verb, at: usize| {
+                let keep = if owed[at] > 0 { owed[at] as f64 } else { -(lend_micros as f64) };
+                let op = Op { verb, amount: self.costs[at].tokens as f64, keep };
+                Instruction { key: self.keys[at].clone(), quota: self.carried(at, heard), op }
+            };
+            let call =
+                verbs.iter().flat_map(|&verb| limits.iter().map(move |&at| instruction(verb, at)));
+            let client = self.costs[limits[0]].bucket.store().clone();
+            Leg { client, call: call.collect(), limits: limits.len() }
         };
-        let instructions: Arc<[Instruction]> = (verbs.iter())
-            .flat_map(|&verb| limited.iter().map(move |limit| (verb, limit)))
-            .map(|(verb, &(at, n, terms))| {
-                let keep = if owed[at] > 0 { owed[at] as f64 } else { -terms.refill(lend_micros) };
-                Instruction {
-                    key: self.keys[at].clone(),
-                    terms,
-                    op: Op { verb, amount: n as f64, keep },
-                }
-            })
-            .collect();
-        let listed = |denied: Denied| denied.of_limit(self.indices[denied.limit_index()]).into();
-        let answers = match self.store.run(instructions).await {
-            Ok(answers) => answers,
-            Err(error) => {
-                let costs: Vec<_> =
-                    self.costs.iter().map(|cost| (cost.bucket.local(), cost.tokens)).collect();
-                return match fallback::request(&costs, Verb::Take, error) {
-                    Err(Error::Denied(denied)) => Err(listed(denied)),
-                    verdict => Ok(Grant { granted: verdict?, levels }),
-                };
-            }
+        let take = |heard: &Heard, limits: &Vec<usize>| {
+            leg(
+                heard,
+                limits,
+                if limits.len() == 1 { &[Verb::Take] } else { &[Verb::Gate, Verb::Commit] },
+            )
         };
-        let refusals = limited.iter().zip(&answers).filter(|(_, answer)| answer.got == 0);
-        let refusals = refusals.map(|(&(at, n, _), no)| no.level.denied(n, owed[at]).of_limit(at));
-        if let Some(denied) = refusals.reduce(|worst, denied| denied.or_longer(Some(worst))) {
-            return Err(listed(denied));
+        let mut runs = self.runs();
+        if let [limits] = &*runs {
+            let result = take(heard, limits).run().await;
+            hear(heard, &runs, [result]);
+            return self.verdict(heard, owed);
         }
-        for (&(at, ..), answer) in limited.iter().zip(&answers[answers.len() - limited.len()..]) {
-            levels[at] = Some(answer.level);
+
+        // Asking first keeps a request that one limit refuses from draining the others meanwhile.
+        let probes: Vec<_> = runs.iter().map(|limits| leg(heard, limits, &[Verb::Probe])).collect();
+        hear(heard, &runs, join_all(probes.iter().map(Leg::run)).await);
+        self.refusal(heard, owed)?;
+        if let Some((_, error)) =
+            failures(heard).find(|(at, error)| !self.costs[*at].bucket.local().covers(error))
+        {
+            return Err(error.clone());
         }
-        let grants = levels.iter().flatten().map(|level| level.granted());
-        Ok(Grant { granted: grants.fold(Granted::UNLIMITED, Granted::or_tighter), levels })
+        runs.retain(|limits| matches!(heard[limits[0]], Some(Ok(_))));
+        let legs = runs.iter().map(|limits| take(heard, limits)).collect();
+        let taking = self.store.router.settings.spawn(spanning::take(legs)).await;
+        let (results, receipt) =
+            taking.map_err(|error| Error::Outage(Outage::new(&"the store", error)))?;
+        hear(heard, &runs, results);
+        let verdict = self.verdict(heard, owed);
+        match verdict {
+            Ok(_) => receipt.keep(),
+            Err(_) => receipt.give_back().await,
+        }
+        verdict
     }
+
+    /// The limits that can share a script run: those of one store, and on a cluster of one slot.
+    fn runs(&self) -> Vec<Vec<usize>> {
+        if self.costs.len() == 1 {
+            return vec![vec![0]];
+        }
+        let (mut runs, mut open) = (Vec::<Vec<usize>>::new(), AHashMap::new());
+        for (at, (cost, key)) in self.costs.iter().zip(&self.keys).enumerate() {
+            let store = cost.bucket.store();
+            let slot = store.router.is_cluster().then(|| Slot::for_key(key));
+            let run = open.entry((Arc::as_ptr(store), slot)).or_insert(runs.len());
+            match runs.get_mut(*run) {
+                Some(limits) if limits.len() < LIMITS_A_RUN => limits.push(at),
+                _ => {
+                    *run = runs.len();
+                    runs.push(vec![at]);
+                }
+            }
+        }
+        runs
+    }
+
+    /// A request names its quota once. After that it follows the key, as a waiter in process does.
+    fn carried(&self, at: usize, heard: &Heard) -> Carried {
+        let bucket = self.costs[at].bucket;
+        match &heard[at] {
+            Some(Ok(Report { own: true, level, .. })) => Carried::own(level.terms).only_if_idle(),
+            Some(Ok(_)) => bucket.limiter.carried(),
+            _ => bucket.carried(),
+        }
+    }
+
+    /// The refusal with the longest wait, if any limit has refused.
+    fn refusal(&self, heard: &Heard, owed: &[u64]) -> Result<(), Denied> {
+        let refusals = heard.iter().enumerate().filter_map(|(at, heard)| match heard {
+            Some(Ok(Report { got: 0, level, .. })) => {
+                Some(level.denied(self.costs[at].tokens, owed[at]).of_limit(self.indices[at]))
+            }
+            _ => None,
+        });
+        refusals.reduce(|worst, denied| denied.or_longer(Some(worst))).map_or(Ok(()), Err)
+    }
+
+    /// The verdict of the limits that answered, and of the fallbacks of those that did not.
+    fn verdict(&self, heard: &Heard, owed: &[u64]) -> Result<Granted, Error> {
+        self.refusal(heard, owed)?;
+        let granted = levels(heard)
+            .flatten()
+            .map(Level::granted)
+            .fold(Granted::UNLIMITED, Granted::or_tighter);
+        let failed: Vec<_> = failures(heard).collect();
+        // An error that no fallback hides outranks an outage.
+        let Some((_, error)) = failed.iter().min_by_key(|(_, it)| matches!(it, Error::Outage(_)))
+        else {
+            return Ok(granted);
+        };
+        let local = |&(at, _): &(usize, _)| (self.costs[at].bucket.local(), self.costs[at].tokens);
+        match fallback::request(&failed.iter().map(local).collect::<Vec<_>>(), (*error).clone()) {
+            Err(Error::Denied(no)) => {
+                Err(no.of_limit(self.indices[failed[no.limit_index()].0]).into())
+            }
+            verdict => Ok(granted.or_tighter(verdict?)),
+        }
+    }
+}
+
+/// Notes the result of each of `runs` under its limits.
+fn hear(
+    heard: &mut Heard,
+    runs: &[Vec<usize>],
+    results: impl IntoIterator<Item = Result<Vec<Report>, Error>>,
+) {
+    for (limits, result) in runs.iter().zip(results) {
+        for (place, &at) in limits.iter().enumerate() {
+            heard[at] = Some(result.as_ref().map(|reports| reports[place]).map_err(Error::clone));
+        }
+    }
+}
+
+/// Each limit's bucket, where Redis has answered.
+pub(super) fn levels(heard: &Heard) -> impl Iterator<Item = Option<Level>> {
+    heard.iter().map(|heard| Some(heard.as_ref()?.as_ref().ok()?.level))
+}
+
+fn failures(heard: &Heard) -> impl Iterator<Item = (usize, &Error)> {
+    heard.iter().enumerate().filter_map(|(at, heard)| Some((at, heard.as_ref()?.as_ref().err()?)))
 }

@@ -17,6 +17,7 @@ use super::exchange::{Fault, Reply};
 use super::node::{Admission, Call, Fleet, Node};
 use super::script::{Instruction, Report};
 use super::settings::ClientSettings;
+use super::status::Status;
 
 /// How long to wait before asking again while servers disagree about a slot.
 const SETTLE: Duration = Duration::from_millis(5);
@@ -26,6 +27,7 @@ pub(super) struct Router {
     /// The servers that the user named. Never empty.
     pub(super) seeds: Vec<Arc<Node>>,
     map: RwLock<Topology>,
+    pub(super) status: Status,
     this: Weak<Self>,
 }
 
@@ -51,8 +53,16 @@ impl Router {
             let node = |target| Node::new(target, settings.clone(), this.clone());
             let seeds: Vec<_> = seeds.into_iter().map(node).collect();
             let map = RwLock::new(Topology { nodes: seeds.clone(), ..Topology::default() });
-            Self { settings, seeds, map, this: this.clone() }
+            Self { settings, seeds, map, status: Status::default(), this: this.clone() }
         })
+    }
+
+    /// Whether every server that has keys is up, as far as is known.
+    fn is_whole(&self) -> bool {
+        let map = self.map.read().unwrap_or_else(PoisonError::into_inner);
+        let down: Vec<_> = map.nodes.iter().filter(|node| node.outage().is_some()).collect();
+        let has_keys = |node| map.owners.values().any(|owner| Arc::ptr_eq(owner, node));
+        down.len() < map.nodes.len() && !down.into_iter().any(has_keys)
     }
 
     /// The owner of `key`. If that is down or unknown, any server that can say who has it now.
@@ -160,7 +170,8 @@ impl Fleet for Router {
 
     fn learn(&self, source: &Target, slots: &Value) {
         let Some(ranges @ [_, ..]) = slots.as_sequence() else { return };
-        let map = &mut *self.map.write().unwrap_or_else(PoisonError::into_inner);
+        let mut guard = self.map.write().unwrap_or_else(PoisonError::into_inner);
+        let map = &mut *guard;
         let mut members = self.seeds.clone();
         for range in ranges.iter().filter_map(Value::as_sequence) {
             let [Value::Int(first), Value::Int(last), servers @ ..] = range else { continue };
@@ -176,6 +187,22 @@ impl Fleet for Router {
             }
         }
         map.nodes.retain(|node| members.iter().any(|member| Arc::ptr_eq(member, node)));
+        drop(guard);
+        self.status.update(|| self.is_whole());
+    }
+
+    fn has(&self, server: &Target) -> bool {
+        let map = self.map.read().unwrap_or_else(PoisonError::into_inner);
+        map.nodes.iter().any(|node| node.target.is_same_server(server))
+    }
+
+    fn on_link_change(&self) {
+        self.status.update(|| self.is_whole());
+        // Another server may have taken over the keys of the one that is down.
+        if !self.status.is_up() {
+            let nodes = self.map.read().unwrap_or_else(PoisonError::into_inner).nodes.clone();
+            nodes.iter().find(|node| node.outage().is_none()).inspect(|it| it.learn_slots_again());
+        }
     }
 }
 

@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use ahash::AHashMap;
 use redis::{Cmd, Script, Value};
 
-use super::level::{Level, Terms};
+use super::level::{Carried, Level, Naming, Terms};
+use super::settings::ClientSettings;
 
 const SOURCE: &str = include_str!("bucket.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
@@ -19,6 +20,8 @@ pub(super) const MAX_INSTRUCTIONS: usize = 1024;
 pub(super) enum Verb {
     Take,
     Check,
+    /// A check that stores the quota that it names, as a refused take does.
+    Probe,
     /// A check whose refusal stops the commits that follow it.
     Gate,
     /// A take, if every gate before it passed.
@@ -29,6 +32,9 @@ pub(super) enum Verb {
     Set,
     Lower,
     Pause,
+    Resume,
+    /// Gives back a take, less what would have overflowed had it never been made.
+    Undo,
 }
 
 /// What to do to a bucket.
@@ -37,7 +43,8 @@ pub(super) struct Op {
     pub(super) verb: Verb,
     /// In tokens, or for a pause in microseconds.
     pub(super) amount: f64,
-    /// The balance that a take must leave. If negative, it may borrow.
+    /// For a take, the balance that it must leave; or if negative, the microseconds of refill that it
+    /// may borrow. For an undo, the server's time at which the bucket would have been full.
     pub(super) keep: f64,
 }
 
@@ -45,7 +52,7 @@ pub(super) struct Op {
 #[derive(Debug)]
 pub(super) struct Instruction {
     pub(super) key: String,
-    pub(super) terms: Terms,
+    pub(super) quota: Carried,
     pub(super) op: Op,
 }
 
@@ -55,6 +62,10 @@ pub(super) struct Report {
     pub(super) got: u64,
     /// The bucket after the instruction.
     pub(super) level: Level,
+    /// Whether the level's quota is the key's own.
+    pub(super) own: bool,
+    /// The server's time, in microseconds.
+    pub(super) now: u64,
 }
 
 /// One read and one write of a bucket, with instructions between them.
@@ -99,7 +110,7 @@ impl<'a> Run<'a> {
                     new
                 } else {
                     let latest = open.entry(&*instruction.key).or_insert(new);
-                    if *latest != new && run.terms_of(*latest) != instruction.terms {
+                    if *latest != new && !run.can_join(*latest, instruction) {
                         *latest = new;
                     }
                     *latest
@@ -110,8 +121,16 @@ impl<'a> Run<'a> {
         run
     }
 
-    fn terms_of(&self, visit: usize) -> Terms {
-        self.visits[visit].instruction.terms
+    fn quota_of(&self, visit: usize) -> Carried {
+        self.visits[visit].instruction.quota
+    }
+
+    /// A visit looks once at which quota the key is under. Any verb but a take or a check may leave
+    /// the key idle, and so under another.
+    fn can_join(&self, visit: usize, instruction: &Instruction) -> bool {
+        let last = self.repeats[self.visits[visit].last].op.verb;
+        self.quota_of(visit) == instruction.quota
+            && matches!(last, Verb::Take | Verb::Check | Verb::UpTo)
     }
 
     /// Adds `instruction` to a visit, which is a new one if `visit` is past the end.
@@ -142,22 +161,29 @@ impl<'a> Run<'a> {
     }
 
     /// The command, with the script named by its digest or sent `in_full`.
-    pub(super) fn command(&self, in_full: bool, clock_micros: Option<u64>) -> Cmd {
-        let mut program = Vec::with_capacity(64 + 21 * self.repeats.len());
-        let mut current = None;
+    pub(super) fn command(&self, in_full: bool, settings: &ClientSettings) -> Cmd {
+        let mut program = Vec::with_capacity(96 + 21 * self.repeats.len());
+        let (mut current, now) = (None, settings.clock.now_nanos());
         for index in self.in_order() {
             let Repeat { op, times, visit, next } = self.repeats[index];
-            let terms = self.terms_of(visit);
-            let new_quota = current.replace(terms) != Some(terms);
+            let quota @ Carried { terms, naming, since } = self.quota_of(visit);
+            let new_quota = current.replace(quota) != Some(quota);
             program.push(op.verb as u8);
             program.extend(times.to_le_bytes());
             program.extend([u8::from(next.is_some()), u8::from(new_quota)]);
             program.extend(op.amount.to_le_bytes());
             program.extend(op.keep.to_le_bytes());
             if new_quota {
-                for number in [terms.capacity, terms.gain, terms.period] {
+                for number in [
+                    terms.capacity,
+                    terms.gain,
+                    terms.period,
+                    terms.window,
+                    now.saturating_sub(since) / 1000,
+                ] {
                     program.extend((number as f64).to_le_bytes());
                 }
+                program.push(naming as u8);
                 // Writing to a vector cannot fail.
                 let _ = write!(program, "{}\0{}\0", terms.capacity, terms.rate());
             }
@@ -173,7 +199,7 @@ impl<'a> Run<'a> {
         for key in keys {
             command.arg(key);
         }
-        command.arg(&*program).arg(clock_micros);
+        command.arg(&*program).arg(settings.clock_is_the_scripts.then_some(now / 1000));
         command
     }
 
@@ -183,9 +209,21 @@ impl<'a> Run<'a> {
         &self,
         reply: &'r Value,
     ) -> Option<impl Iterator<Item = Result<Report, &'r str>>> {
-        let [Value::BulkString(packed), faults @ ..] = reply.as_sequence()? else { return None };
-        let (numbers, _) = packed.as_chunks::<8>();
-        let (rows, _) = numbers.as_chunks::<4>();
+        let [Value::BulkString(packed), Value::BulkString(kept), faults @ ..] =
+            reply.as_sequence()?
+        else {
+            return None;
+        };
+        let (now, numbers) = packed.as_chunks::<8>().0.split_last()?;
+        let (now, (rows, _)) = (f64::from_le_bytes(*now) as u64, numbers.as_chunks::<4>());
+        // The visits that left a key on its stored quota, in place of the one that they carried.
+        let mut stored_quota_of = AHashMap::new();
+        for row in kept.as_chunks::<8>().0.as_chunks::<6>().0 {
+            let [visit, capacity, gain, period, window, own] =
+                row.map(|n| f64::from_le_bytes(n) as u64);
+            stored_quota_of
+                .insert(visit as usize - 1, (Terms { capacity, gain, period, window }, own == 1));
+        }
         if rows.len() != self.repeats.len() {
             return None;
         }
@@ -204,16 +242,18 @@ impl<'a> Run<'a> {
                 return Err(*text);
             }
             let [got, tokens, fraction, paused] = row_of[index];
-            let level =
-                Level::new(self.terms_of(visit), tokens as i64, fraction as u64, paused as u64);
+            let Carried { terms, naming, .. } = self.quota_of(visit);
+            let carried = (terms, matches!(naming, Naming::Own | Naming::OwnIfIdle));
+            let (terms, own) = stored_quota_of.get(&visit).copied().unwrap_or(carried);
+            let level = Level::new(terms, tokens as i64, fraction as u64, paused as u64);
             // The first `got` of a repeat were granted, and the level is what the last one left.
             let (n, later) = (op.amount as u64, (got as u64).checked_sub(u64::from(place) + 1));
-            Ok(match (op.verb, later) {
-                (Verb::Take, Some(later)) => Report { got: 1, level: level.plus(later * n) },
-                (Verb::Take, None) => Report { got: 0, level },
-                (Verb::Check, _) => Report { got: later.is_some().into(), level },
-                _ => Report { got: got as u64, level },
-            })
+            let (got, level) = match (op.verb, later) {
+                (Verb::Take, Some(later)) => (1, level.plus(later.saturating_mul(n))),
+                (Verb::Take | Verb::Check, _) => (later.is_some().into(), level),
+                _ => (got as u64, level),
+            };
+            Ok(Report { got, level, own, now })
         }))
     }
 }

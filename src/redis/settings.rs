@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
 
 use crate::clock::Clock;
 
@@ -12,16 +13,16 @@ pub(super) struct ClientSettings {
     pub(super) max_queued: usize,
     /// For work that starts outside any runtime.
     pub(super) runtime: Handle,
-    pub(super) script_clock: Option<Arc<dyn Clock>>,
+    pub(super) clock: Arc<dyn Clock>,
+    /// In tests, the script reads `clock` in place of the server's.
+    pub(super) clock_is_the_scripts: bool,
 }
 
 impl ClientSettings {
-    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        Handle::try_current().as_ref().unwrap_or(&self.runtime).spawn(task);
-    }
-
-    /// The time that replaces the server's, in microseconds.
-    pub(super) fn now(&self) -> Option<u64> {
-        self.script_clock.as_ref().map(|clock| clock.now_nanos() / 1000)
+    pub(super) fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        Handle::try_current().as_ref().unwrap_or(&self.runtime).spawn(task)
     }
 }

@@ -11,12 +11,12 @@ use tokio::sync::watch;
 use super::client::Client;
 use super::dial::Target;
 use super::error::Error;
-use super::key::check_name;
 use super::queue::Queues;
 use super::refusals::Refusals;
 use super::router::Router;
 use super::settings::ClientSettings;
 use crate::clock::{Clock, DefaultClock};
+use crate::limiter::dynamic::name::check_name;
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -107,6 +107,30 @@ impl RedisStore {
         StoreBuilder { sentinels, ..Self::builder(primary) }
     }
 
+    /// Whether every server that has keys can be reached. A closed connection is noticed at once, and
+    /// a server that has fallen silent when a call to it times out.
+    ///
+    /// ```no_run
+    /// # fn run(store: tokenwell::redis::RedisStore) {
+    /// let readiness = if store.is_up() { 200 } else { 503 };
+    /// # }
+    /// ```
+    pub fn is_up(&self) -> bool {
+        self.0.router.status.is_up()
+    }
+
+    /// Calls `hook` with the new value each time that [`is_up`](Self::is_up) changes. It runs in a
+    /// task of the store's, so keep it short. A hook that holds the store keeps it open for good.
+    ///
+    /// ```no_run
+    /// # fn run(store: tokenwell::redis::RedisStore) {
+    /// store.on_status(|up| eprintln!("Redis {}", if up { "is back" } else { "is down" }));
+    /// # }
+    /// ```
+    pub fn on_status(&self, hook: impl Fn(bool) + Send + Sync + 'static) {
+        self.0.router.status.add_hook(Arc::new(hook));
+    }
+
     /// Waits until no [settlement](super::RedisBucket::settle) is on its way. Call it before the
     /// program exits.
     ///
@@ -155,7 +179,7 @@ impl StoreBuilder {
     /// the database number, or if there is no tokio runtime.
     pub async fn connect(self) -> Result<RedisStore, Error> {
         let Self { urls, sentinels, prefix, timeout, max_queued, script_clock } = self;
-        check_name("prefix", &prefix, "-_./:")?;
+        check_name("prefix", &prefix, "-_./:").map_err(Error::Invalid)?;
         if timeout.is_zero() || timeout > MAX_TIMEOUT {
             let reason =
                 format!("the timeout is {timeout:?}; it must be above zero and at most 1 h");
@@ -169,9 +193,18 @@ impl StoreBuilder {
         let seeds =
             urls.iter().map(|url| Target::parse(url, &sentinels)).collect::<Result<_, _>>()?;
         let runtime = Handle::try_current().map_err(|error| Error::Invalid(error.to_string()))?;
-        let clock = script_clock.clone().unwrap_or_else(|| Arc::new(DefaultClock::new()));
-        let router =
-            Router::new(seeds, ClientSettings { timeout, max_queued, runtime, script_clock });
+        let clock_is_the_scripts = script_clock.is_some();
+        let clock = script_clock.unwrap_or_else(|| Arc::new(DefaultClock::new()));
+        let router = Router::new(
+            seeds,
+            ClientSettings {
+                timeout,
+                max_queued,
+                runtime,
+                clock: clock.clone(),
+                clock_is_the_scripts,
+            },
+        );
 
         join_all(router.seeds.iter().map(|seed| seed.start())).await;
         if let Some(outage) = router.seeds.iter().find_map(|s| s.outage().filter(|o| o.rejected)) {

@@ -7,10 +7,10 @@ use tokio::time::{Instant, sleep, timeout};
 use super::error::Error;
 use super::level::Level;
 use super::queue::RedisWaiter;
-use super::request::{Grant, Request};
+use super::request::{Request, levels};
 use crate::clock::nanos;
 use crate::quota::TIMER_SLACK;
-use crate::verdict::{Denied, Granted, Reason};
+use crate::verdict::{Granted, Reason};
 use crate::wait::Wait;
 
 /// The longest that the first in the queue sleeps, in nanoseconds, as other processes cannot wake it.
@@ -23,6 +23,7 @@ pub(super) async fn wait_for(request: &Request<'_>, wait: Wait) -> Result<Grante
     let time_left = || wait.longest.map(|longest| longest.saturating_sub(nanos(start.elapsed())));
     let place = queues.arrive(wait.urgent);
     let mut waiter: Option<RedisWaiter<'_>> = None;
+    let mut heard = vec![None; request.keys.len()];
     loop {
         let has_turn = waiter.as_ref().is_some_and(RedisWaiter::has_turn);
         let ahead =
@@ -31,13 +32,13 @@ pub(super) async fn wait_for(request: &Request<'_>, wait: Wait) -> Result<Grante
         let wait_is_exact = has_turn || waiter.is_none();
         let lend_micros = time_left().unwrap_or(u64::MAX).min(TIMER_SLACK) / 1000;
 
-        let denied = match request.attempt(&ahead, lend_micros).await {
-            Ok(Grant { granted, levels }) => {
+        let denied = match request.attempt(&mut heard, &ahead, lend_micros).await {
+            Ok(granted) => {
                 if let Some(mut waiter) = waiter {
-                    waiter.spare = Some(levels.iter().map(|level| spare(*level)).collect());
+                    waiter.spare = Some(levels(&heard).map(spare).collect());
                 }
-                let paid = levels.iter().zip(&request.costs).filter(|(_, cost)| cost.tokens > 0);
-                let due = paid.filter_map(|(level, _)| Some(level.as_ref()?.wait_for(0))).max();
+                let paid = levels(&heard).zip(&request.costs).filter(|(_, cost)| cost.tokens > 0);
+                let due = paid.filter_map(|(level, _)| Some(level?.wait_for(0))).max();
                 if let Some(due @ 1..) = due {
                     sleep(Duration::from_nanos(due)).await;
                 }
@@ -47,11 +48,9 @@ pub(super) async fn wait_for(request: &Request<'_>, wait: Wait) -> Result<Grante
             Err(error) => return Err(error),
         };
         let due = nanos(denied.retry_after().ok_or(denied)?);
-        let refuse =
-            |reason| Denied::after(reason, denied.standing, due).of_limit(denied.limit_index());
         let left = time_left();
         if left.is_some_and(|left| left == 0 || (wait_is_exact && due > left)) {
-            return Err(refuse(Reason::WaitTooLong).into());
+            return Err(denied.because(Reason::WaitTooLong).into());
         }
 
         let (waiter, asked_in_turn) = match &waiter {
@@ -60,7 +59,7 @@ pub(super) async fn wait_for(request: &Request<'_>, wait: Wait) -> Result<Grante
                 let costs = request.costs.iter().map(|cost| cost.tokens).collect();
                 let room = request.costs.iter().map(|cost| cost.bucket.limiter.max_waiters).min();
                 let joined = queues.join(&request.keys, place, costs, room.unwrap_or(0));
-                let joined = joined.ok_or_else(|| refuse(Reason::TooManyWaiters))?;
+                let joined = joined.ok_or_else(|| denied.because(Reason::TooManyWaiters))?;
                 (&*waiter.insert(joined), ahead.iter().all(|owed| *owed == 0))
             }
         };

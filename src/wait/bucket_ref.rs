@@ -15,7 +15,7 @@ impl BucketState {
 
 /// A word and the quotas that it names.
 #[derive(Clone, Copy, Debug)]
-pub struct BucketRef<'a> {
+pub(crate) struct BucketRef<'a> {
     pub(crate) word: &'a AtomicU64,
     pub(crate) slots: &'a Slots,
     /// `None` for an ordinary key, which is a bare word that nobody waits on.
@@ -61,6 +61,7 @@ impl BucketRef<'_> {
         }
     }
 
+    /// The same, for a bucket that has waiters or a pause.
     fn take_behind<T>(
         state: &BucketState,
         clock: &impl Clock,

@@ -12,6 +12,7 @@ mod waiter;
 mod waiters;
 
 pub(crate) use bucket_ref::{BucketRef, Outcome};
+pub(crate) use options::MAX_PAUSE;
 pub use options::Wait;
 pub(crate) use queue::Ticket;
 pub(crate) use state::{BucketState, NEVER_RETIRED, Pinned};

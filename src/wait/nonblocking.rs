@@ -9,7 +9,7 @@ use crate::verdict::Verdict;
 use crate::word::out_of_line;
 
 pub(crate) async fn wait_on(waiters: &mut [Waiter<'_>]) -> Taken {
-    // Boxed, as only the next in line and those with a deadline ever have one.
+    // Boxed, as only the next waiter and those with a deadline ever have one.
     let mut sleep = None;
     std::future::poll_fn(|context| {
         loop {

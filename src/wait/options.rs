@@ -3,6 +3,10 @@
 use std::time::Duration;
 
 use crate::clock::nanos;
+use crate::quota::YEAR;
+
+/// The longest pause, which keeps its end within the integers of every store.
+pub(crate) const MAX_PAUSE: Duration = Duration::from_nanos(100 * YEAR);
 
 /// How a caller is prepared to wait: for how long, and in which lane.
 ///

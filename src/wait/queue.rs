@@ -141,7 +141,7 @@ impl Queue {
         waiter.waker
     }
 
-    /// Whether the next in line has a timer set, so that it will settle the queue itself before long.
+    /// Whether the next waiter has a timer set, so that it will settle the queue itself before long.
     pub(crate) fn has_timekeeper(&self, now: u64) -> bool {
         let next = self.waiting.first_key_value();
         next.is_some_and(|(_, next)| {
@@ -194,7 +194,8 @@ impl Queue {
         } else if self.is_called(claim.ticket) {
             return Ok(Turn::Called);
         }
-        // No fewer than the called are ahead of it; exactly they, if it is next.
+        // Everyone who has been called is ahead of it, so its wait is at least theirs and its own.
+        // Counting the others ahead would take a walk along the queue.
         view.admit(claim, self.called_tokens)?;
         if view.balance.now >= claim.deadline {
             return Err(view.balance.refusal(Reason::WaitTooLong, view.wait_for(self.tokens())));

@@ -4,23 +4,23 @@ use super::waiters::Waiters;
 use crate::clock::Clock;
 use crate::quota::Scale;
 use crate::sync::AtomicU64;
-use crate::word::{Balance, Slots, Step, cas};
+use crate::word::{Balance, Slots, Step, Word, cas};
 
 /// Everything that one bucket owns.
 #[derive(Debug)]
-pub struct BucketState {
+pub(crate) struct BucketState {
     pub(crate) word: AtomicU64,
     pub(crate) slots: Slots,
     pub(crate) waiters: Waiters,
 }
 
 impl BucketState {
-    /// A bucket that holds `balance`, which is in generation 0.
+    /// A bucket that starts from `word`, which is under `scale`.
     #[inline]
-    pub(crate) fn new(balance: Balance, max_waiters: u32) -> Self {
+    pub(crate) fn new(word: Word, scale: Scale, max_waiters: u32) -> Self {
         Self {
-            word: AtomicU64::new(balance.word().0),
-            slots: Slots::new(balance.scale),
+            word: AtomicU64::new(word.in_generation(0).0),
+            slots: Slots::new(scale),
             waiters: Waiters::new(max_waiters),
         }
     }
@@ -35,19 +35,18 @@ impl BucketState {
         &self,
         clock: &dyn Clock,
         scale: Scale,
-        convert: fn(Balance, usize, Scale) -> Balance,
+        convert: impl Fn(Balance, usize) -> Balance,
     ) {
         let generation = self.slots.stage(scale);
-        self.update(clock, |old| Step::Write(convert(old, generation, scale).word(), ()));
+        self.update(clock, |old| Step::Write(convert(old, generation).word(), ()));
     }
 }
 
 pub(crate) const NEVER_RETIRED: &str = "a word that is owned, pinned or locked is not retired";
 
 /// A [`BucketState`] that cannot be retired while this is held.
-#[expect(missing_debug_implementations, reason = "it is not exported")]
-pub enum Pinned<'a> {
-    Own(&'a BucketState),
+pub(crate) enum Pinned<'a> {
+    Lone(&'a BucketState),
     #[cfg(feature = "keyed")]
     Key(std::sync::Arc<dyn AsRef<BucketState> + Send + Sync>),
 }
@@ -57,7 +56,7 @@ impl std::ops::Deref for Pinned<'_> {
 
     fn deref(&self) -> &BucketState {
         match self {
-            Self::Own(state) => state,
+            Self::Lone(state) => state,
             #[cfg(feature = "keyed")]
             Self::Key(key) => (**key).as_ref(),
         }

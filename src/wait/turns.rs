@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use super::queue::{Claim, Ticket, Turn, View};
 use super::state::BucketState;
-use super::waiters::{BANK, GRACE, Locked};
+use super::waiters::{BANK, BANK_LIFE, Locked};
 use crate::clock::Clock;
 use crate::sync::{Ordering, lock};
 use crate::verdict::{Denied, Granted};
@@ -21,7 +21,7 @@ pub(crate) enum Presence {
 }
 
 impl BucketState {
-    /// Runs `op` under the line's lock, then wakes those that it called.
+    /// Runs `op` under the queue's lock, then wakes those that it called.
     fn with_queue<T>(&self, op: impl FnOnce(&mut Locked) -> T) -> T {
         let mut guard = lock(&self.waiters.locked);
         let locked = guard.get_or_insert_default();
@@ -42,12 +42,14 @@ impl BucketState {
         self.update(clock, |balance| Step::Keep(locked.view(&self.waiters, balance)))
     }
 
+    /// Calls the waiters that the balance now covers.
     fn settle(&self, clock: &dyn Clock, locked: &mut Locked) -> View {
         let view = self.view(clock, locked);
         locked.queue.settle(&view);
         view
     }
 
+    /// Settles the queue after a change to the balance or the pause.
     #[cold]
     pub(crate) fn retime_waiters(&self, clock: &dyn Clock) {
         // A key that nobody waits on is not pinned, and may have been retired by now.
@@ -74,6 +76,17 @@ impl BucketState {
         self.review_waiters(clock);
     }
 
+    pub(crate) fn resume(&self, clock: &dyn Clock) {
+        let now = clock.now_nanos();
+        if self.waiters.paused_for(now) > 0 {
+            self.with_queue(|locked| {
+                locked.paused_until = locked.paused_until.min(now);
+                self.waiters.paused_until.store(0, Ordering::Relaxed);
+            });
+            self.retime_waiters(clock);
+        }
+    }
+
     /// Finds where a claim stands, with the clock reading, and registers `waker` for any change.
     pub(crate) fn turn(
         &self,
@@ -88,6 +101,7 @@ impl BucketState {
             if *presence == Presence::New {
                 let view = self.view(clock, locked);
                 locked.queue.admit(claim, &view, self.waiters.max_waiters)?;
+                // A newcomer at the back changes nothing for the others, whose timer is running.
                 if locked.queue.has_timekeeper(view.balance.now)
                     && locked.queue.is_last(claim.ticket)
                 {
@@ -109,7 +123,7 @@ impl BucketState {
     }
 
     fn join(&self, clock: &dyn Clock, locked: &mut Locked, claim: Claim) {
-        let (first, grace_until) = (locked.queue.tokens() == 0, self.waiters.grace_until());
+        let (first, bank_until) = (locked.queue.tokens() == 0, self.waiters.bank_until());
         locked.queue.join(claim);
         if first {
             // This write drops overflow from before anyone waited. It also orders `reserved`: a
@@ -118,7 +132,7 @@ impl BucketState {
             self.publish(locked);
             self.update(clock, |balance| {
                 Step::Write(
-                    balance.banked(if balance.now < grace_until { BANK } else { 0 }).word(),
+                    balance.banked(if balance.now < bank_until { BANK } else { 0 }).word(),
                     (),
                 )
             });
@@ -142,10 +156,14 @@ impl BucketState {
                 step.map(|verdict| Some((verdict.ok()?, balance)))
             })?;
             spare = locked.queue.leave(claim.ticket);
-            let until =
-                if slept { before.now.saturating_add(GRACE) } else { self.waiters.grace_until() };
-            let has_bank = granted.0.missing < 0 && before.now < until;
-            self.waiters.grace_until.store(if has_bank { until } else { 0 }, Ordering::Relaxed);
+            // What is left of the bank is kept for a moment, for a caller who comes straight back.
+            let until = if slept {
+                before.now.saturating_add(BANK_LIFE)
+            } else {
+                self.waiters.bank_until()
+            };
+            let has_bank = granted.standing.missing < 0 && before.now < until;
+            self.waiters.bank_until.store(if has_bank { until } else { 0 }, Ordering::Relaxed);
             if !locked.queue.has_timekeeper(before.now) {
                 self.settle(clock, locked);
             }

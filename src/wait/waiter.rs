@@ -4,6 +4,8 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::task::Waker;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::options::Wait;
 use super::queue::{Claim, Ticket, Turn};
 use super::state::Pinned;
@@ -17,9 +19,9 @@ pub(crate) type Taken = Result<(Granted, Balance), Denied>;
 
 /// A request's place at one limit. Dropping it gives the place up.
 pub(crate) struct Waiter<'a> {
-    pub(crate) state: Pinned<'a>,
+    state: Pinned<'a>,
     clock: &'a dyn Clock,
-    pub(crate) claim: Claim,
+    claim: Claim,
     presence: Presence,
     /// While it is called: the nanoseconds in which this limit refills the claim.
     refill: Option<u64>,
@@ -99,9 +101,10 @@ pub(super) fn poll(
             return Break(Err(denied));
         }
         if waiters.iter().any(|waiter| waiter.refill.is_none()) {
-            // Staying called holds up that limit's other users, so stay only where the rest is due
-            // sooner than the claim refills. That always holds for the oldest request at its
-            // slowest limit, so none starves.
+            // Some limits have called the request, and others have not. While it stays called at a
+            // limit, nobody behind it there is served. So it leaves each such queue, keeping its
+            // ticket, unless the other limits will be ready in less time than this one needs to
+            // refill the request's tokens.
             let idle =
                 |waiter: &&mut Waiter<'_>| waiter.refill.is_some_and(|refill| refill < longest);
             waiters.iter_mut().filter(idle).for_each(Waiter::leave);
@@ -115,20 +118,24 @@ pub(super) fn poll(
 
 /// Takes the tokens of every waiter or of none.
 fn collect(waiters: &mut [Waiter<'_>]) -> Option<(Granted, Balance)> {
-    let (waiter, rest) = waiters.split_first_mut()?;
-    let (granted, before) = waiter.state.collect(waiter.clock, waiter.claim, waiter.slept)?;
-    waiter.presence = Presence::Away;
-    if rest.is_empty() {
-        return Some((granted, before));
+    let (mut tightest, mut taken_from) = (Granted::UNLIMITED, SmallVec::<[Balance; 2]>::new());
+    for waiter in &mut *waiters {
+        let Some((granted, before)) =
+            waiter.state.collect(waiter.clock, waiter.claim, waiter.slept)
+        else {
+            break;
+        };
+        waiter.presence = Presence::Away;
+        tightest = tightest.or_tighter(granted);
+        taken_from.push(before);
     }
-    let others = collect(rest);
-    if others.is_none() {
-        waiter
-            .state
-            .bucket_ref()
-            .adjust(&waiter.clock, |balance| balance.give_back(waiter.claim.tokens, before));
+    if taken_from.len() == waiters.len() {
+        return Some((tightest, taken_from[0]));
     }
-    Some((granted.or_tighter(others?.0), before))
+    for (Waiter { state, clock, claim, .. }, before) in waiters.iter().zip(taken_from) {
+        state.bucket_ref().adjust(clock, |balance| balance.give_back(claim.tokens, before));
+    }
+    None
 }
 
 pub(crate) fn verdict(taken: Taken) -> Verdict {

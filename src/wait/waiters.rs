@@ -1,12 +1,13 @@
-//! The line of waiters at one bucket.
+//! The waiters and the pause of one bucket.
 //!
 //! 1. A waiter holds no tokens. It is *called* when the balance covers it and all before it, and
 //!    takes its tokens itself, as it returns. So cancelling has nothing to undo, and the word alone
 //!    bounds what goes out at once.
-//! 2. Takers that do not wait leave `reserved` tokens alone, so they cannot starve the line.
+//! 2. Takers that do not wait leave `reserved` tokens alone, so they cannot starve the queue.
 //! 3. While anyone waits, up to 2 ms of refill may pass the capacity (the *bank*), so that a late
 //!    timer costs no rate.
-//! 4. Whatever moves the balance, the quota or the pause settles the queue afterwards.
+//! 4. Whatever moves the balance, the quota or the pause *settles* the queue afterwards: it works
+//!    out again who is called, and wakes them.
 
 use super::queue::{Queue, View};
 use crate::quota::TIMER_SLACK;
@@ -18,9 +19,9 @@ pub(crate) const DEFAULT_MAX_WAITERS: u32 = 1_000_000;
 /// The bank in nanoseconds, leaving a microsecond of the slack for rounding and clock error.
 pub(super) const BANK: u64 = TIMER_SLACK - 1000;
 
-/// How long a bank outlives its line, in nanoseconds. A lone caller in a loop leaves the line empty
+/// How long a bank outlives its queue, in nanoseconds. A lone caller in a loop leaves the queue empty
 /// between its calls, and would otherwise lose the bank each time.
-pub(super) const GRACE: u64 = 10_000_000;
+pub(super) const BANK_LIFE: u64 = 10_000_000;
 
 /// The atomics mirror what is behind the lock, for takers that must not take it. All are Relaxed:
 /// a taker that misses a change is one that came before it. The exception is `reserved` in rule 4,
@@ -30,8 +31,8 @@ pub(crate) struct Waiters {
     pub(super) reserved: AtomicU64,
     /// Zero once a taker has seen it pass.
     pub(super) paused_until: AtomicU64,
-    /// Until when a bank outlives its line; zero once a waiter has seen it end.
-    pub(super) grace_until: AtomicU64,
+    /// Until when a bank outlives its queue; zero once a waiter has seen it end.
+    pub(super) bank_until: AtomicU64,
     pub(crate) max_waiters: u32,
     /// Made on first use: most buckets are never waited on.
     pub(super) locked: Mutex<Option<Box<Locked>>>,
@@ -49,13 +50,13 @@ impl Waiters {
         Self {
             reserved: AtomicU64::new(0),
             paused_until: AtomicU64::new(0),
-            grace_until: AtomicU64::new(0),
+            bank_until: AtomicU64::new(0),
             max_waiters,
             locked: Mutex::new(None),
         }
     }
 
-    /// A line that holds back from takers what this one does now, with nobody in it.
+    /// A copy with an empty queue, which holds back from takers what this does now.
     #[cfg(feature = "keyed")]
     pub(crate) fn snapshot(&self) -> Self {
         Self {
@@ -72,8 +73,8 @@ impl Waiters {
     }
 
     #[inline(always)]
-    pub(crate) fn grace_until(&self) -> u64 {
-        self.grace_until.load(Ordering::Relaxed)
+    pub(crate) fn bank_until(&self) -> u64 {
+        self.bank_until.load(Ordering::Relaxed)
     }
 
     /// The tokens that waiters want.
@@ -85,7 +86,7 @@ impl Waiters {
     /// The nanoseconds of refill that may pass the capacity at `now` (rule 3).
     #[inline]
     pub(crate) fn bank(&self, now: u64) -> u64 {
-        if self.reserved() > 0 || now < self.grace_until() { BANK } else { 0 }
+        if self.reserved() > 0 || now < self.bank_until() { BANK } else { 0 }
     }
 
     /// The nanoseconds of pause left. Clears one that is over, which reopens the fast path.

@@ -1,7 +1,7 @@
 //! The verbs: pure functions from a balance to a new word and a result.
 
 use super::packed::Word;
-use crate::quota::Scale;
+use crate::quota::{Quota, Scale, YEAR};
 use crate::verdict::{Denied, Granted, Reason, Standing, Verdict};
 
 /// What a verb asks of the CAS loop.
@@ -94,7 +94,8 @@ impl Balance {
     /// The most that the bucket holds when `slack` nanoseconds of refill may pass its capacity.
     #[inline]
     pub(crate) fn ceiling(self, slack: u64) -> i64 {
-        self.scale.full() + self.scale.refill(slack) as i64
+        // The word has room for this much above any capacity.
+        self.scale.full() + self.scale.refill(slack).min(20 * i128::from(YEAR)) as i64
     }
 
     /// This balance with up to `slack` nanoseconds of overflow kept, for waiters who woke late.
@@ -102,6 +103,20 @@ impl Balance {
     pub(crate) fn banked(self, slack: u64) -> Self {
         let units = self.word.units(self.scale.refill(self.now) as u64, self.ceiling(slack));
         Self { units, ..self }
+    }
+
+    /// Whether the bucket has been full for `nanos`.
+    #[cfg(feature = "keyed")]
+    #[inline]
+    pub(crate) fn has_been_full_for(self, nanos: u64) -> bool {
+        self.banked(nanos).units == self.ceiling(nanos)
+    }
+
+    /// The clock reading from which [`Self::has_been_full_for`] holds, if nothing more is taken.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn full_for_at(self, nanos: u64) -> u64 {
+        let missing = self.ceiling(nanos) - self.banked(nanos).units;
+        self.now.saturating_add(self.scale.pace(self.now).nanos_for(missing.into()))
     }
 
     #[inline(always)]
@@ -117,7 +132,7 @@ impl Balance {
     /// A refusal that lasts `nanos`. Even an unlimited bucket refuses while it is paused.
     pub(crate) fn refusal(self, reason: Reason, nanos: u64) -> Denied {
         let standing =
-            if self.scale.is_unlimited() { Granted::UNLIMITED.0 } else { self.standing() };
+            if self.scale.is_unlimited() { Granted::UNLIMITED.standing } else { self.standing() };
         Denied::after(reason, standing, nanos)
     }
 
@@ -128,7 +143,7 @@ impl Balance {
             return Step::Keep(if self.scale.is_unlimited() {
                 Ok(Granted::UNLIMITED)
             } else if n == 0 {
-                Ok(Granted(self.standing()))
+                Ok(Granted::new(self.standing()))
             } else {
                 Err(Denied::after(Reason::ExceedsCapacity, self.standing(), 0))
             });
@@ -137,7 +152,7 @@ impl Balance {
         if left.units < 0 {
             return Step::Short(-left.units, Err(Denied::short(self.standing(), -left.units)));
         }
-        Step::Write(left.word(), Ok(Granted(left.standing())))
+        Step::Write(left.word(), Ok(Granted::new(left.standing())))
     }
 
     /// Takes `n` tokens only if that leaves `reserved` for others and no pause has time to run.
@@ -199,13 +214,32 @@ impl Balance {
         self.set(i128::from(self.units) + (self.scale.units(n) - overflow).max(0))
     }
 
-    /// The same tokens under another quota, rounded down to its unit and clamped to its limits.
-    pub(crate) fn convert(self, generation: usize, scale: Scale) -> Self {
-        let full = Self::full(generation, scale, self.now);
-        if self.scale.is_unlimited() || scale.is_unlimited() {
+    /// This bucket under `quota`, rounded down to its unit and clamped to its limits.
+    ///
+    /// A capacity above both the present one and `peak` adds the difference, so what was used stays
+    /// used. `was_hard` says whether the present quota is a hard limit.
+    pub(crate) fn convert(
+        self,
+        generation: usize,
+        quota: Quota,
+        was_hard: bool,
+        peak: u64,
+    ) -> Self {
+        let (old, new) = (self.scale, quota.scale);
+        let full = Self::full(generation, new, self.now);
+        if old.is_unlimited() || new.is_unlimited() {
             return full;
         }
-        full.with((i128::from(self.units) << scale.shift) >> self.scale.shift)
+        let kept = (i128::from(self.units) << new.shift) >> old.shift;
+        full.with(match quota.window() {
+            // The old burst may just have gone out, and the new rate leaves room only for the new
+            // burst. So the difference is owed. After a whole window nothing old counts any more.
+            window @ 1.. if was_hard => {
+                let owed = new.units(old.capacity.saturating_sub(new.capacity));
+                (kept - owed).max(kept.min(-new.refill(window)))
+            }
+            _ => kept + new.units(new.capacity.saturating_sub(old.capacity.max(peak))),
+        })
     }
 
     /// This bucket holding `units`, within its limits. A balance that is past a limit already (a

@@ -7,7 +7,6 @@ mod slots;
 
 pub(crate) use balance::{Balance, Step};
 pub(crate) use cas::out_of_line;
-#[cfg(feature = "keyed")]
 pub(crate) use packed::Word;
 #[cfg(feature = "keyed")]
 pub(crate) use slots::Loaded;

@@ -51,7 +51,6 @@ impl Word {
     }
 
     /// The same balance, for the same quota in another slot.
-    #[cfg(feature = "keyed")]
     #[inline]
     pub(crate) fn in_generation(self, generation: usize) -> Self {
         Self((generation as u64) << SUM_BITS | self.0 & SUM)

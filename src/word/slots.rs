@@ -94,6 +94,14 @@ impl Slots {
         self.slots[generation].read()
     }
 
+    /// The newest quota. While a setter runs it may be a mix of two, so it is only for comparing.
+    #[cfg(feature = "keyed")]
+    #[inline]
+    pub(crate) fn latest(&self) -> Scale {
+        // Relaxed: a caller who misses a new quota came before it.
+        self.get((self.version.load(Ordering::Relaxed) % STRIDE) as usize)
+    }
+
     /// Fills the next slot and returns its generation. The caller holds the setters' lock, and
     /// moves every word to the new generation before it lets go.
     pub(crate) fn stage(&self, scale: Scale) -> usize {

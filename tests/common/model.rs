@@ -104,9 +104,13 @@ impl Model {
     }
 
     pub fn set_spec(&mut self, spec: Spec) {
+        self.set_spec_adding(spec, 0);
+    }
+
+    pub fn set_spec_adding(&mut self, spec: Spec, tokens: u64) {
         let level = &self.level * spec.nanos / self.spec.nanos;
         self.spec = spec;
-        self.set(level);
+        self.set(level + self.level_of(tokens));
     }
 
     /// The nanoseconds, rounded up, until the bucket holds `n`. `None` is never.

@@ -1,6 +1,6 @@
 //! Several limits on one request.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use tokenwell::{AllOf, ManualClock, Reason, TokenBucket, Wait};
 use tokio::task::JoinHandle;
@@ -15,7 +15,8 @@ fn bucket(text: &str) -> TokenBucket<ManualClock> {
 
 /// X takes 5 of `first`, stalls for `stall` seconds while Y drains both, and gives back.
 fn balance_after_a_lost_race(start: u64, stall: f64) -> f64 {
-    let (clock, trap) = (ManualClock::new(), &*Box::leak(Box::<Trap>::default()));
+    static TRAP: LazyLock<Trap> = LazyLock::new(Trap::default);
+    let (clock, trap) = (ManualClock::new(), &*TRAP);
     let first = Arc::new(TokenBucket::with_clock(quota("1/s burst 10"), clock.clone()));
     let second = Arc::new(TokenBucket::with_clock(quota("1/s"), trap));
     first.set_available(start);
@@ -68,16 +69,16 @@ fn the_longest_wait_and_the_tightest_grant_are_reported() {
     }
     let never = AllOf::new([slow.cost(1), fast.cost(2)]).acquire_blocking().unwrap_err();
     assert_eq!((never.retry_after(), never.limit_index()), (None, 1));
-    assert!(AllOf::new([slow.cost(1); 0]).acquire_blocking().is_ok());
+    assert!(AllOf::new(&[slow.cost(1)][..0]).acquire_blocking().is_ok());
 }
 
 #[test]
 fn a_limit_listed_twice_pays_twice() {
     let limit = bucket("10/s");
     let too_much = AllOf::new([limit.cost(0), limit.cost(6), limit.cost(6)]);
-    assert!(too_much.try_acquire().is_err());
+    assert_eq!(too_much.try_acquire().unwrap_err().retry_after(), None);
     let denied = too_much.acquire_blocking().unwrap_err();
-    assert_eq!((denied.reason(), denied.limit_index()), (Reason::ExceedsCapacity, 1));
+    assert_eq!((denied.reason(), denied.limit_index()), (Reason::ExceedsCapacity, 0));
     assert_eq!(AllOf::new([limit.cost(3), limit.cost(3)]).try_acquire().unwrap().remaining(), 4);
 }
 

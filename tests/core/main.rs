@@ -9,6 +9,10 @@ mod cases;
 mod exactness;
 #[cfg(feature = "keyed")]
 mod keyed;
+#[cfg(feature = "keyed")]
+mod keyed_limit;
+#[cfg(feature = "keyed")]
+mod keyed_user_code;
 mod quota;
 mod sharded;
 #[cfg(all(feature = "keyed", feature = "tokio"))]

@@ -117,13 +117,13 @@ fn a_generous_quota_does_not_refill_a_strict_one() {
 }
 
 #[test]
-fn a_new_quota_under_one_name_keeps_the_balance() {
+fn a_new_quota_under_one_name_keeps_what_was_used() {
     let layer = frozen("1/s").rule(|request, _| {
         Rule::new().quota("plan", quota(request.headers["plan"].to_str().unwrap()))
     });
     let on = |plan| send(&layer, anyone().header("plan", plan));
     assert_eq!(on("3/min").limit_headers(), ["3", "2", "20"].map(Some));
-    assert_eq!(on("60/min").limit_headers(), ["60", "1", "59"].map(Some));
+    assert_eq!(on("60/min").limit_headers(), ["60", "58", "2"].map(Some));
 }
 
 #[test]
@@ -150,10 +150,13 @@ fn a_rules_name_is_compared_by_its_text() {
 
 #[test]
 fn a_new_key_past_the_bound_is_told_to_retry_and_known_ones_go_on() {
-    let layer = RateLimitLayer::new(tokenwell::KeyedLimiter::new(quota("2/h")).with_max_keys(1));
+    let layer = RateLimitLayer::new(
+        tokenwell::KeyedLimiter::with_clock(quota("2/h"), tokenwell::ManualClock::new())
+            .with_max_keys(1),
+    );
     assert_eq!(send(&layer, anyone()).status, 200);
     let refused = send(&layer, from("192.0.2.2"));
-    assert_eq!((refused.status, refused.header("retry-after")), (429, Some("1")));
+    assert_eq!((refused.status, refused.header("retry-after")), (429, Some("1800")));
     assert_eq!(send(&layer, anyone()).status, 200);
 }
 

@@ -60,12 +60,14 @@ fn a_dry_run_reports_the_same_and_clients_see_nothing() {
 async fn the_quota_changes_while_serving() {
     let (keyed, clock): (_, ManualClock) = timed("1/h");
     let single = RateLimitLayer::new(TokenBucket::with_clock(quota("1/h"), clock.clone()));
-    for layer in [keyed, single] {
+    // A key gains the difference in capacity, and a lone bucket keeps its balance.
+    for (layer, gained) in [(keyed, 4), (single, 0)] {
         let limiter = layer.limiter();
         let url = serve(Router::new().route("/", get(async || "")).layer(layer)).await;
         assert_eq!(passed(2, &[&url]).await, 1);
 
         limiter.set_quota(quota("1/s burst 5"));
+        assert_eq!(passed(5, &[&url]).await, gained);
         let refused = fetch(&url).await;
         assert_eq!(refused.limit_headers(), ["5", "0", "5"].map(Some));
         assert_eq!(refused.header("retry-after"), Some("1"));

@@ -71,7 +71,7 @@ async fn redis_answers_as_the_limiter_in_process_does() {
 #[tokio::test]
 async fn an_outage_is_a_503_unless_the_limiter_was_told_otherwise() {
     let mut server = Server::start();
-    let limiter = RedisLimiter::connect(&server.url(), quota("6/h")).await.unwrap();
+    let limiter = RedisLimiter::connect(&server.url(), "test", quota("6/h")).await.unwrap();
     let strict = gateway(RateLimitLayer::new(limiter.clone())).await;
     let open = gateway(RateLimitLayer::new(limiter.clone().on_outage(OnOutage::Allow))).await;
     let third = OnOutage::Share(NonZeroU32::new(3).unwrap());

@@ -1,7 +1,8 @@
-//! Several limits of one key, all or nothing.
+//! Several limits, all or nothing.
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
-use tokenwell::redis::{AllOf, Error};
+use tokenwell::redis::{AllOf, Error, OnOutage, RedisLimiter};
 use tokenwell::{Reason, Wait};
 
 use crate::common::{quota, secs};
@@ -59,19 +60,94 @@ async fn bad_data_under_one_limit_charges_no_other() {
 }
 
 #[tokio::test]
-async fn limits_that_cannot_share_a_script_run_are_refused() {
+async fn limits_of_different_keys_share_one_script_run() {
     let rig = Rig::new().await;
-    let (limiter, stranger) = (rig.limiter("500/h"), rig.stranger("500/h").await);
-    let cost = limiter.bucket("k").cost(1);
-    for (costs, cause) in [
-        (vec![cost, limiter.bucket("other").cost(1)], "another key"),
-        (vec![cost, stranger.bucket("k").cost(1)], "store"),
-        (vec![cost, limiter.bucket_with("k", quota("1/s")).cost(1)], "another quota"),
-        (vec![cost; 33], "at most 32"),
-    ] {
-        assert!(at_once(AllOf::new(costs).try_acquire()).unwrap_err().to_string().contains(cause));
-    }
+    let (customers, overall) =
+        (rig.limiter("5/h"), rig.store.limiter("all", quota("7/h")).unwrap());
+    let request = |key| AllOf::new([customers.bucket(key).cost(4), overall.bucket("all").cost(4)]);
+    request("acme").try_acquire().await.unwrap();
+    let runs = rig.server.calls("evalsha");
+    assert_eq!(denied(request("globex").try_acquire().await).limit_index(), 1);
+    assert_eq!((rig.server.calls("evalsha") - runs, drain(&customers, "globex").await), (1, 5));
+}
 
+#[tokio::test]
+async fn racing_requests_that_span_servers_charge_both_limits_alike() {
+    let (one, other) = (Rig::new().await, Rig::new().await);
+    let (wide, narrow) = (one.limiter("500/day"), other.limiter("100/day"));
+    let both = AllOf::new([wide.bucket("a").cost(2), narrow.bucket("b").cost(1)]);
+    // All pass the first look, so most of them must give back what they took from the wide limit.
+    let verdicts = join_all((0..200).map(|_| tokio::task::unconstrained(both.try_acquire()))).await;
+    assert_eq!(verdicts.into_iter().map(is_granted).filter(|granted| *granted).count(), 100);
+    assert_eq!([&one.hash("a")["tokens"], &other.hash("b")["tokens"]], ["300", "0"]);
+
+    let writes = one.server.calls("hset");
+    assert_eq!(denied(both.try_acquire().await).limit_index(), 1);
+    assert_eq!(one.server.calls("hset"), writes, "a refusal took from the other limit");
+}
+
+/// A request takes 5 from one server, and the other then stalls for `stall` seconds and refuses.
+async fn balance_after_a_lost_race(start: u64, stall: f64, cancelled: bool) -> u64 {
+    let (one, other) = (Rig::new().await, Rig::new().await);
+    let (first, second) = (one.limiter("1/s burst 10"), other.limiter("1/day"));
+    first.bucket("k").set_available(start).await.unwrap();
+    second.bucket("load the script").refund(1).await.unwrap();
+    let both = AllOf::new([first.bucket("k").cost(5), second.bucket("k").cost(1)]);
+    let mut request = Box::pin(both.try_acquire());
+    // It is polled only by hand, so it stops between its look and its take.
+    assert!((&mut request).now_or_never().is_none());
+    until("it has looked", async || other.server.calls("hmget") >= 2).await;
+    drain(&second, "k").await;
+    other.server.pause();
+    let interference = async {
+        let taken = async || first.bucket("k").available().await.unwrap() < start as f64;
+        until("it has taken", taken).await;
+        one.advance(stall);
+        drain(&first, "k").await;
+    };
+    tokio::select! {
+        () = interference => other.server.resume(),
+        verdict = &mut request => panic!("{verdict:?} came from a server that is stopped"),
+    }
+    if cancelled {
+        drop(request);
+        until("it gives back", async || first.bucket("k").available().await.unwrap() > 0.0).await;
+    } else {
+        assert_eq!(denied(request.await).limit_index(), 1);
+    }
+    drain(&first, "k").await
+}
+
+#[tokio::test]
+async fn giving_back_across_servers_mints_nothing_and_survives_cancellation() {
+    for (start, stall, left) in [(10, 5.0, 0), (10, 2.0, 3), (10, 0.0, 5), (6, 3.0, 5), (6, 6.0, 3)]
+    {
+        assert_eq!(balance_after_a_lost_race(start, stall, false).await, left);
+    }
+    assert_eq!(balance_after_a_lost_race(10, 0.0, true).await, 5);
+}
+
+#[tokio::test]
+async fn a_fallback_answers_only_for_the_limits_whose_server_is_down() {
+    let (up, mut down) = (Rig::new().await, Rig::new().await);
+    down.server.kill();
+    let (customers, strict) = (up.limiter("3/day"), down.limiter("100/day"));
+    let open = strict.clone().on_outage(OnOutage::Allow);
+    let with = |overall| {
+        AllOf::new([customers.bucket("k").cost(1), RedisLimiter::bucket(overall, "all").cost(1)])
+    };
+    outage(with(&strict).try_acquire().await);
+    for _ in 0..3 {
+        assert!(with(&open).try_acquire().await.unwrap().is_fallback());
+    }
+    let refusal = denied(with(&open).try_acquire().await);
+    assert_eq!((refusal.limit_index(), refusal.is_fallback()), (0, false));
+}
+
+#[tokio::test]
+async fn many_requests_on_many_limits_are_all_or_nothing() {
+    let rig = Rig::new().await;
+    let limiter = rig.limiter("500/h");
     let most: Vec<_> =
         (0..32).map(|n| rig.store.limiter(&format!("l{n}"), limiter.quota())).collect();
     let all = AllOf::new(Vec::from_iter(most.iter().flatten().map(|l| l.bucket("k").cost(5))));

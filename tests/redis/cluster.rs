@@ -7,36 +7,7 @@ use tokenwell::redis::{AllOf, RedisStore};
 
 use crate::common::quota;
 use crate::rig::*;
-use crate::server::{Server, eventually};
-
-const SLOTS_EACH: usize = 5462;
-
-/// Three primaries, then `spares` nodes with no slots.
-fn cluster(spares: usize) -> Vec<Server> {
-    let config =
-        "cluster-enabled yes\ncluster-require-full-coverage no\nrepl-diskless-sync-delay 0";
-    let nodes: Vec<_> = (0..3 + spares).map(|_| Server::with_config(config)).collect();
-    let slots: Vec<_> = (0..16_384).map(|slot| slot.to_string()).collect();
-    for (index, (node, slots)) in nodes.iter().zip(slots.chunks(SLOTS_EACH)).enumerate() {
-        node.run(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
-        node.run(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
-    }
-    for (index, node) in nodes.iter().enumerate() {
-        for other in &nodes[..index] {
-            node.run(&format!("CLUSTER MEET 127.0.0.1 {}", other.port));
-        }
-    }
-    for node in &nodes {
-        eventually("the cluster forms", || {
-            let info: String = node.query(&["CLUSTER", "INFO"]);
-            let members: String = node.query(&["CLUSTER", "NODES"]);
-            info.contains("cluster_state:ok")
-                && info.contains("cluster_slots_ok:16384")
-                && members.lines().filter(|line| line.contains("master")).count() == nodes.len()
-        });
-    }
-    nodes
-}
+use crate::server::{SLOTS_EACH, Server, cluster, eventually};
 
 fn id(node: &Server) -> String {
     node.query(&["CLUSTER", "MYID"])
@@ -139,7 +110,9 @@ async fn a_dead_primary_costs_only_its_keys_until_its_replica_takes_over() {
         outage(limiter.try_acquire(&lost, 1).await);
         limiter.try_acquire(&spared, 1).await.unwrap();
     }
+    until("the store is down", async || !limiter.store().is_up()).await;
     nodes[3].run("CLUSTER FAILOVER TAKEOVER");
+    until("the store is up, with no call made", async || limiter.store().is_up()).await;
     until("the replica serves", async || limiter.try_acquire(&lost, 0).await.is_ok()).await;
     let late =
         RedisStore::cluster([nodes[0].url(), nodes[3].url()]).timeout(crate::server::PATIENCE);

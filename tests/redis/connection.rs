@@ -92,7 +92,7 @@ async fn dropping_the_last_limiter_closes_the_connection_and_ends_its_tasks() {
     let mut server = Server::start();
     let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
     for up in [true, false] {
-        let limiter = RedisLimiter::connect(&server.url(), quota("5/s")).await.unwrap();
+        let limiter = RedisLimiter::connect(&server.url(), "test", quota("5/s")).await.unwrap();
         assert!(tasks() > 0);
         drop(limiter);
         until("its tasks end", async || tasks() == 0).await;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use tokenwell::Reason;
 use tokenwell::redis::{AllOf, Error, OnOutage, RedisLimiter, RedisStore};
+use tokenwell::{Reason, Store};
 
 use crate::common::quota;
 use crate::proxy::{Mishap, Proxy};
@@ -85,7 +85,10 @@ async fn a_service_starts_while_redis_is_down_and_recovers_from_each_restart() {
             .await;
         assert!(outage(at_once(limiter.bucket("k").acquire(1))).contains(&server.port.to_string()));
         outage(at_once(limiter.bucket("k").refund(1)));
-        assert_eq!(denied(at_once(limiter.try_acquire("k", 13))).retry_after(), None);
+        // The key may be on a larger plan, unless the call names its quota.
+        outage(at_once(limiter.try_acquire("k", 13)));
+        let named = limiter.bucket_with("k", limiter.quota());
+        assert_eq!(denied(at_once(named.try_acquire(13))).retry_after(), None);
         server.restart();
         // No call prompts the dial, so the first call after an outage finds a connection.
         until("it dials by itself", async || server.calls("hello") > 0).await;
@@ -122,7 +125,7 @@ async fn a_paused_server_meets_the_deadline_and_then_calls_fail_fast() {
     }
     outage(at_once(limiter.try_acquire("k", 1)));
 
-    let newcomer = RedisLimiter::connect(&server.url(), quota("1/s")).await.unwrap();
+    let newcomer = RedisLimiter::connect(&server.url(), "test", quota("1/s")).await.unwrap();
     assert!(outage(at_once(newcomer.try_acquire("k", 1))).contains("no reply within 500ms"));
     server.resume();
     recovered(&limiter).await;
@@ -166,7 +169,8 @@ async fn a_replica_is_an_outage_and_is_dialed_again() {
 async fn allow_grants_what_a_full_bucket_would_and_says_so() {
     let (mut server, limiter, hidden) = cut_off(OnOutage::Allow).await;
     for _ in 0..3 {
-        assert_eq!(limiter.try_acquire("k", 10).await.unwrap().remaining(), 2);
+        let granted = limiter.try_acquire("k", 10).await.unwrap();
+        assert_eq!((granted.remaining(), granted.is_fallback()), (2, true));
     }
     assert_eq!(drain(&limiter, "k").await, 12);
     assert_eq!(hidden.lock().unwrap().len(), 4);
@@ -189,16 +193,11 @@ async fn a_share_limits_in_process_until_redis_is_back() {
     let quarter = OnOutage::Share(NonZeroU32::new(4).unwrap());
     let (mut server, limiter, hidden) = cut_off(quarter).await;
     let bucket = limiter.bucket("k");
-    bucket.check(3).await.unwrap();
     limiter.clone().try_acquire("k", 3).await.unwrap();
-    let hours = denied(bucket.try_acquire(1).await).retry_after().unwrap().as_secs_f64() / 3600.0;
-    assert_eq!(hours.round(), 8.0);
-    assert_eq!(hidden.lock().unwrap().len(), 3);
-    bucket.settle(3, 1);
-    assert_eq!(drain(&limiter, "k").await, 2);
-    bucket.set_available(8).await.unwrap();
-    bucket.charge(1).await.unwrap();
-    assert_eq!(bucket.available().await.unwrap().round(), 1.0);
+    let refusal = denied(bucket.try_acquire(1).await);
+    let hours = refusal.retry_after().unwrap().as_secs_f64() / 3600.0;
+    assert_eq!((hours.round(), refusal.is_fallback()), (8.0, true));
+    assert_eq!(hidden.lock().unwrap().len(), 2);
     outage(limiter.try_acquire("too large for the share", 4).await);
     for (text, share) in [("400/day", 100), ("1 per 365 days", 1), ("1 per 365 days burst 10", 2)] {
         let plan = limiter.bucket_with(text, quota(text));
@@ -213,4 +212,50 @@ async fn a_share_limits_in_process_until_redis_is_back() {
 
     server.restart();
     until("Redis answers", async || bucket.check(12).await.is_ok()).await;
+}
+
+#[tokio::test]
+async fn no_fallback_answers_a_read_or_a_change() {
+    for policy in [OnOutage::Allow, OnOutage::Share(NonZeroU32::new(3).unwrap())] {
+        let (_server, limiter, hidden) = cut_off(policy).await;
+        let bucket = limiter.bucket("k");
+        outage(bucket.available().await);
+        outage(bucket.check(1).await);
+        let pause = bucket.pause_for(Duration::from_secs(1)).await;
+        let changes =
+            [bucket.refund(1).await, bucket.charge(1).await, bucket.set_available(1).await];
+        for result in
+            changes.into_iter().chain([bucket.lower_to(1).await, pause, bucket.resume().await])
+        {
+            outage(result);
+        }
+        assert!(hidden.lock().unwrap().is_empty());
+        bucket.settle(2, 1);
+        limiter.store().flush().await;
+        assert_eq!(hidden.lock().unwrap().len(), 1, "a lost settlement is reported");
+    }
+}
+
+#[tokio::test]
+async fn no_limit_is_granted_without_a_server() {
+    let (_server, limiter, _) = cut_off(OnOutage::Fail).await;
+    limiter.set_quota(quota("unlimited"));
+    assert!(limiter.try_acquire("k", u64::MAX).await.unwrap().is_fallback());
+}
+
+#[tokio::test]
+async fn a_store_that_nobody_calls_says_when_it_goes_down_and_comes_back() {
+    let (mut server, limiter, _) = cut_off(OnOutage::Fail).await;
+    let (store, heard) = (Store::from(limiter.store().clone()), Arc::<Mutex<Vec<bool>>>::default());
+    let log = heard.clone();
+    store.on_status(|_| std::panic::resume_unwind(Box::new("one hook's panic stops nothing")));
+    store.on_status(move |up| log.lock().unwrap().push(up));
+    assert!(!store.is_up());
+    for _ in 0..2 {
+        server.restart();
+        until("it is up", async || store.is_up()).await;
+        server.kill();
+        until("it is down", async || !store.is_up()).await;
+    }
+    assert_eq!(*heard.lock().unwrap(), [true, false, true, false]);
 }

@@ -20,13 +20,11 @@ struct Twin {
     /// How far the script may be from the model, in microseconds of refill. It is zero unless the
     /// rate or the debt has needed more than 15 digits.
     slack: u64,
-    /// Whether the key exists.
-    stored: bool,
 }
 
 impl Twin {
     fn new(spec: Spec) -> Self {
-        Self { model: Model::new(spec), slack: u64::from(!fits(spec)), stored: false }
+        Self { model: Model::new(spec), slack: u64::from(!fits(spec)) }
     }
 
     #[track_caller]
@@ -85,7 +83,6 @@ impl Twin {
             }
         }
         self.slack += u64::from(self.model.available() < -9e15);
-        self.stored |= !self.model.is_full();
     }
 }
 
@@ -129,7 +126,7 @@ async fn every_verb_agrees_with_the_model_to_the_microsecond() {
 }
 
 #[tokio::test]
-async fn a_new_quota_converts_the_balance_and_no_key_expires_before_it_is_full() {
+async fn a_new_quota_converts_the_balance_and_no_key_expires_before_it_is_idle() {
     let rig = Rig::new().await;
     let limiter = rig.limiter("1/s");
     let fitting = |rng: &mut Rng| loop {
@@ -148,21 +145,21 @@ async fn a_new_quota_converts_the_balance_and_no_key_expires_before_it_is_full()
             rig.clock.advance(Duration::from_micros(pause));
             twin.model.advance(pause * 1000);
         }
-        if !twin.stored || twin.slack > 0 {
+        if twin.model.is_full() || twin.slack > 0 {
             continue;
         }
-        let mut expiry = rig.expiry(&key).unwrap();
-        twin.model.set_spec(new);
+        twin.model.set_spec_adding(new, new.capacity.saturating_sub(old.capacity));
+        // How long the old quota takes to refill what the new one has no room for.
+        let beyond = old.capacity.saturating_sub(new.capacity) as f64;
+        let lingers = beyond * old.nanos as f64 / old.tokens as f64 / 1e9;
         for _ in 0..6 {
             twin.slack += u64::from(twin.model.available() < -9e15);
             // The stored fraction is rounded down by less than a microsecond of the new rate.
             let bucket = limiter.bucket_with(&key, new.quota().unwrap());
             twin.assert_verdict(bucket.try_acquire(1).await, 1);
             let full = rig.clock.now_nanos() + twin.model.wait_for(new.capacity).unwrap();
-            let later = rig.expiry(&key).unwrap();
-            assert!(later >= expiry && (START + later) * 1_000_000_000 >= full, "{twin:?}");
-            assert!(later == expiry || (START + later) * 1_000_000_000 <= full + 1_000_010_000);
-            expiry = later;
+            let late = (START + rig.expiry(&key).unwrap()) as f64 - full as f64 / 1e9 - lingers;
+            assert!((-1e-5..3602.0).contains(&late), "{late} s late: {twin:?}");
         }
     }
 }

@@ -181,3 +181,32 @@ pub fn eventually(what: &str, mut done: impl FnMut() -> bool) {
         sleep(Duration::from_millis(20));
     }
 }
+
+pub const SLOTS_EACH: usize = 5462;
+
+/// Three primaries, then `spares` nodes with no slots.
+pub fn cluster(spares: usize) -> Vec<Server> {
+    let config =
+        "cluster-enabled yes\ncluster-require-full-coverage no\nrepl-diskless-sync-delay 0";
+    let nodes: Vec<_> = (0..3 + spares).map(|_| Server::with_config(config)).collect();
+    let slots: Vec<_> = (0..16_384).map(|slot| slot.to_string()).collect();
+    for (index, (node, slots)) in nodes.iter().zip(slots.chunks(SLOTS_EACH)).enumerate() {
+        node.run(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
+        node.run(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
+    }
+    for (index, node) in nodes.iter().enumerate() {
+        for other in &nodes[..index] {
+            node.run(&format!("CLUSTER MEET 127.0.0.1 {}", other.port));
+        }
+    }
+    for node in &nodes {
+        eventually("the cluster forms", || {
+            let info: String = node.query(&["CLUSTER", "INFO"]);
+            let members: String = node.query(&["CLUSTER", "NODES"]);
+            info.contains("cluster_state:ok")
+                && info.contains("cluster_slots_ok:16384")
+                && members.lines().filter(|line| line.contains("master")).count() == nodes.len()
+        });
+    }
+    nodes
+}

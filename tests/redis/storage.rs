@@ -78,6 +78,9 @@ async fn foreign_values_are_errors_that_name_the_key_and_touch_no_other() {
             cases.push((key, "malformed"));
         }
     }
+    write(&rig, "notes", &VERSION_1);
+    write(&rig, "notes", &[("quota_notes", "own=yes")]);
+    cases.push(("notes".into(), "malformed"));
     let dump = |key: &str| rig.server.query::<Vec<u8>>(&["DUMP", &stored(key)]);
     let before: Vec<_> = cases.iter().map(|(key, _)| dump(key)).collect();
 
@@ -112,7 +115,7 @@ async fn any_key_is_just_text_up_to_the_limit() {
 }
 
 #[tokio::test]
-async fn names_prefixes_and_quotas_keep_buckets_apart() {
+async fn names_and_prefixes_keep_buckets_apart() {
     let server = Server::start();
     let (url, limit) = (server.url(), quota("2/h"));
     let store = patient(&url).connect().await.unwrap();
@@ -124,14 +127,13 @@ async fn names_prefixes_and_quotas_keep_buckets_apart() {
     assert_eq!(drain(&shop.limiter("login", limit).unwrap(), "192.0.2.1").await, 2);
     assert!(server.query::<bool>(&["EXISTS", "shop:eu:login:{:192.0.2.1}"]));
 
-    for (text, tokens) in [("2/h", 2), ("2/day", 2), ("2/h burst 3", 3), ("48/day burst 2", 0)] {
-        let limiter = RedisLimiter::connect(&url, quota(text)).await.unwrap();
+    for (name, tokens) in [("sign-up", 2), ("reset", 2), ("sign-up", 0)] {
+        let limiter = RedisLimiter::connect(&url, name, limit).await.unwrap();
         recovered(&limiter).await;
-        assert_eq!(drain(&limiter, "k").await, tokens, "{text}");
+        assert_eq!(drain(&limiter, "k").await, tokens, "{name}");
     }
-    assert!(server.query::<bool>(&["EXISTS", "tokenwell:2@1/1800000000us:{:k}"]));
 
-    for name in ["", "a:b", "{a}", "2@1/1800000000us", &"x".repeat(129)] {
+    for name in ["", "a:b", "{a}", "a b", &"x".repeat(129)] {
         assert!(store.limiter(name, limit).unwrap_err().to_string().contains("limiter name"));
     }
     assert!(
@@ -184,7 +186,7 @@ async fn time_is_the_servers_to_the_microsecond() {
 }
 
 #[tokio::test]
-async fn two_quotas_in_turn_admit_at_most_both_added() {
+async fn two_processes_on_different_quotas_mint_nothing() {
     for calls_by_a in [1, 2] {
         let rig = Rig::new().await;
         let (a, b) = (rig.limiter("10/s"), rig.stranger("1/s burst 100").await);
@@ -200,7 +202,8 @@ async fn two_quotas_in_turn_admit_at_most_both_added() {
                 rig.server.run("FLUSHALL");
             }
         }
-        assert_eq!(total, 100 + 30 * 10);
+        // Each 2 s is refilled at the rate of the process that comes next.
+        assert_eq!(total, 100 + 30 * 2);
     }
 }
 
@@ -220,4 +223,38 @@ async fn a_clock_that_steps_back_mints_nothing_and_locks_no_one_out() {
     clock.advance(secs(5.0));
     assert_eq!(drain(&after, "k").await, 8);
     assert_eq!(drain(&after, "paused").await, 10);
+}
+
+#[tokio::test]
+async fn a_name_that_was_derived_from_the_quota_still_reaches_its_buckets() {
+    let rig = Rig::new().await;
+    for (field, value) in VERSION_1 {
+        rig.server.query::<()>(&["HSET", "tokenwell:10@7/60000000us:{:alice}", field, value]);
+    }
+    rig.advance(30.0);
+    let limiter = rig.store.limiter("10@7/60000000us", quota("7/min burst 10")).unwrap();
+    assert_eq!(limiter.bucket("alice").available().await.unwrap(), 3.5);
+}
+
+#[tokio::test]
+async fn a_plan_stored_without_notes_keeps_its_balance_when_it_is_named_again() {
+    let rig = Rig::new().await;
+    write(&rig, "alice", &VERSION_1);
+    rig.advance(30.0);
+    let limiter = rig.limiter("1/day");
+    limiter.bucket_with("alice", quota("7/min burst 10")).try_acquire(1).await.unwrap();
+    assert_eq!(limiter.bucket("alice").available().await.unwrap(), 2.5);
+    assert_eq!(rig.hash("alice")["quota_notes"], "own=1 window=0 peak=0 peak_refill=0");
+
+    limiter.bucket_with("alice", quota("1/day")).refund(0).await.unwrap();
+    assert_eq!(rig.hash("alice")["quota_notes"], "own=0 window=0 peak=10 peak_refill=85714286");
+}
+
+#[tokio::test]
+async fn a_key_does_not_outlive_a_pause_that_was_ended() {
+    let rig = Rig::new().await;
+    let limiter = rig.limiter("1/s");
+    limiter.bucket("k").pause_for(std::time::Duration::MAX).await.unwrap();
+    limiter.bucket("k").resume().await.unwrap();
+    assert_eq!(rig.expiry("k"), Some(1));
 }

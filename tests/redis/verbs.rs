@@ -10,7 +10,7 @@ use crate::rig::*;
 use crate::server::Server;
 
 #[tokio::test]
-async fn a_new_quota_applies_from_the_call_that_carries_it() {
+async fn a_new_quota_retimes_a_refusal_to_the_microsecond() {
     let rig = Rig::new().await;
     let limiter = rig.limiter("1/h burst 10");
     drain(&limiter, "k").await;
@@ -21,22 +21,28 @@ async fn a_new_quota_applies_from_the_call_that_carries_it() {
     assert_eq!(wait, Duration::from_micros(983_334));
     rig.clock.advance(wait);
     limiter.try_acquire("k", 1).await.unwrap();
-
-    rig.advance(100.0);
-    let small = limiter.bucket_with("k", quota("1/s burst 4"));
-    assert_eq!(denied(small.try_acquire(5).await).reason(), Reason::ExceedsCapacity);
-    assert_eq!(limiter.bucket("k").available().await.unwrap(), 4.0);
 }
 
 #[tokio::test]
-async fn unlimited_needs_no_server() {
+async fn unlimited_grants_any_number_and_stores_nothing() {
     let rig = Rig::new().await;
     let limiter = rig.store.limiter("test", Quota::unlimited()).unwrap();
     let bucket = limiter.bucket("k");
-    assert_eq!(at_once(bucket.try_acquire(u64::MAX)).unwrap().remaining(), u64::MAX);
-    assert_eq!(at_once(bucket.acquire(u64::MAX)).unwrap().remaining(), u64::MAX);
-    assert_eq!(at_once(bucket.try_acquire_up_to(u64::MAX)).unwrap(), u64::MAX);
-    assert_eq!(at_once(bucket.available()).unwrap(), f64::INFINITY);
+    assert_eq!(bucket.try_acquire(u64::MAX).await.unwrap().remaining(), u64::MAX);
+    assert_eq!(bucket.acquire(u64::MAX).await.unwrap().remaining(), u64::MAX);
+    assert_eq!(bucket.try_acquire_up_to(u64::MAX - 1).await.unwrap(), u64::MAX - 1);
+    bucket.charge(u64::MAX).await.unwrap();
+    assert_eq!((bucket.available().await.unwrap(), rig.server.calls("hset")), (f64::INFINITY, 0));
+}
+
+#[tokio::test]
+async fn settling_without_the_plan_moves_only_the_difference() {
+    let rig = Rig::new().await;
+    let limiter = rig.limiter("100/day");
+    limiter.bucket_with("k", quota("100000/day")).try_acquire(60_000).await.unwrap();
+    drop(Estimate(limiter.clone(), 30));
+    let kept = limiter.bucket("k").acquire(0);
+    assert_eq!(kept.await.unwrap().remaining(), 40_070);
 }
 
 #[tokio::test]

@@ -16,13 +16,17 @@ use crossbeam_epoch::Guard;
 use super::garbage;
 use super::promoted::Promoted;
 use crate::clock::Clock;
-use crate::quota::{Quota, Scale};
+use crate::quota::Scale;
 use crate::sync::{AtomicU64, Ordering};
-use crate::wait::{BucketRef, BucketState, NEVER_RETIRED};
-use crate::word::{Balance, Slots, Step, Word};
+use crate::wait::{BucketRef, NEVER_RETIRED};
+use crate::word::{Balance, Loaded, Slots, Step, Word};
 
 const GONE: Word = Word::retired(0);
 const MOVED: Word = Word::retired(1);
+
+/// Nobody can tell when waiters will leave, so a key that has some counts as busy for this many
+/// nanoseconds more.
+const LOOK_AGAIN: u64 = 250_000_000;
 
 /// An address is stored without its two lowest bits, which alignment makes zero.
 const ADDRESS_SHIFT: u32 = 2;
@@ -84,9 +88,10 @@ impl Entry {
         address(self.get()).map(|promoted| unsafe { &*promoted })
     }
 
-    /// Whether a key that is present is under `quota`, or under the limiter's if that is `None`.
-    pub(super) fn is_under(&self, quota: Option<Quota>, guard: &Guard) -> bool {
-        self.promoted(guard).map_or(quota.is_none(), |promoted| promoted.is_under(quota))
+    /// Whether this is a live word under `scale`.
+    #[inline]
+    pub(super) fn is_bare_under(&self, scale: Scale, slots: &Slots) -> bool {
+        matches!(slots.load(&self.0), Loaded::Live(_, found) if found == scale)
     }
 
     /// The balance of a key that is present, in a shard whose lock is held.
@@ -107,13 +112,11 @@ impl Entry {
         Word::retired(Arc::into_raw(Arc::new(promoted)).expose_provenance() as u64 >> ADDRESS_SHIFT)
     }
 
-    /// The state of a key that is present. A live word, which is under `scale`, is moved into one
-    /// first, losing no take that races the move.
+    /// The state of a key that is present. If the key is a live word, `promoted` makes a state of
+    /// that first, and no take that races the move is lost.
     pub(super) fn promote(
         &self,
-        scale: Scale,
-        clock: &impl Clock,
-        max_waiters: u32,
+        promoted: impl Fn(Word) -> Promoted,
         guard: &Guard,
     ) -> Arc<Promoted> {
         loop {
@@ -121,8 +124,7 @@ impl Entry {
             if let Some(shared) = self.shared(guard) {
                 return Arc::clone(&shared);
             }
-            let balance = Balance::read(seen.in_generation(0), scale, clock.now_nanos());
-            let next = Self::word_for(Promoted::new(BucketState::new(balance, max_waiters), None));
+            let next = Self::word_for(promoted(seen));
             if !self.replace(seen, next) {
                 // SAFETY: nobody else has seen `next`.
                 unsafe { release(next) };
@@ -143,15 +145,51 @@ impl Entry {
         }
     }
 
-    /// Evicts the key if it has been full for `linger` nanoseconds at `now`, and nothing else holds
-    /// it. Live words are under `scale`. A take that races this either fails the exchange here, or
-    /// finds the key gone and starts a new bucket, as full as this one was.
+    /// The clock reading at which the key will be idle, if nothing more is done to it. `None` if it
+    /// has gone or moved. A live word must stay full for `window`.
+    pub(super) fn idle_at(
+        &self,
+        slots: &Slots,
+        window: u64,
+        now: u64,
+        guard: &Guard,
+    ) -> Option<u64> {
+        let Some(promoted) = self.shared(guard) else {
+            return Some(self.bare(slots).update(&At(now), Step::Keep)?.0.full_for_at(window));
+        };
+        let (balance, _) = promoted.state.bucket_ref().update(&At(now), Step::Keep)?;
+        let waited_on = if Arc::strong_count(&promoted) > 1 { LOOK_AGAIN } else { 0 };
+        let held_for = promoted.state.waiters.paused_for(now).max(waited_on);
+        Some(balance.full_for_at(promoted.linger()).max(now.saturating_add(held_for)))
+    }
+
+    /// Whether this is a promoted key that [`Self::evict`] would drop at once.
+    pub(super) fn is_idle(&self, now: u64, guard: &Guard) -> bool {
+        self.shared(guard).is_some_and(|promoted| {
+            let is_full =
+                |balance: Balance| Step::Keep(balance.has_been_full_for(promoted.linger()));
+            promoted.state.bucket_ref().update(&At(now), is_full).is_some_and(|(full, _)| full)
+                && promoted.state.waiters.paused_for(now) == 0
+                && Arc::strong_count(&promoted) == 1
+        })
+    }
+
+    /// Evicts the key if it has been idle for `grace` nanoseconds at `now`. Live words are under
+    /// `scale`, and must stay full for `window`. A take that races this either fails the exchange
+    /// here, or finds the key gone and starts a new bucket, as full as this one was.
     #[inline]
-    pub(super) fn evict(&self, scale: Scale, now: u64, linger: u64, guard: &Guard) -> bool {
-        let is_idle = |balance: Balance| balance.banked(linger).units == balance.ceiling(linger);
+    pub(super) fn evict(
+        &self,
+        scale: Scale,
+        window: u64,
+        now: u64,
+        grace: u64,
+        guard: &Guard,
+    ) -> bool {
         let seen = self.get();
         if seen.payload().is_none() {
-            return is_idle(Balance::read(seen, scale, now)) && self.replace(seen, GONE);
+            let is_idle = Balance::read(seen, scale, now).has_been_full_for(window + grace);
+            return is_idle && self.replace(seen, GONE);
         }
         // Counts are cloned only under the shard's lock, so a count of one cannot rise meanwhile.
         let Some(promoted) = self.shared(guard).filter(|shared| Arc::strong_count(shared) == 1)
@@ -160,14 +198,17 @@ impl Entry {
         };
         // Pairs with the Release of the last other count, so that a pause set through it is seen.
         std::sync::atomic::fence(Ordering::Acquire);
-        let retire =
-            |balance| if is_idle(balance) { Step::Write(GONE, true) } else { Step::Keep(false) };
+        let retire = |balance: Balance| match balance.has_been_full_for(promoted.linger() + grace) {
+            true => Step::Write(GONE, true),
+            false => Step::Keep(false),
+        };
         if promoted.state.waiters.paused_for(now) > 0 || !promoted.state.update(&At(now), retire) {
             return false;
         }
         self.set(GONE);
-        // SAFETY: the entry no longer points to the state, and this waits for those who saw it.
-        garbage::defer(guard, move || unsafe { release(seen) });
+        // The entry no longer points to the state, so its count goes once those who saw it are gone.
+        let count = ManuallyDrop::into_inner(promoted);
+        garbage::defer(guard, move || drop(count));
         true
     }
 

@@ -4,8 +4,9 @@ use std::fmt;
 use std::hash::BuildHasher;
 
 use super::key::OwnedKey;
+use super::key_quota::KeyQuota;
 use super::map::{Map, SHARDS};
-use super::promoted::convert;
+use super::room::Room;
 use super::sweep::Sweeper;
 use crate::clock::{Clock, DefaultClock};
 #[cfg(doc)]
@@ -13,23 +14,23 @@ use crate::local::bucket::TokenBucket;
 use crate::quota::Quota;
 use crate::sync::{Mutex, lock};
 use crate::wait::DEFAULT_MAX_WAITERS;
-use crate::word::{Slots, Step};
+use crate::word::{Balance, Step};
 
 const DEFAULT_MAX_KEYS: usize = 10_000_000;
 
 /// A bucket for each user, API key or address.
 ///
-/// Each key keeps the [guarantees](TokenBucket#guarantees) of a [`TokenBucket`], with these
-/// differences:
+/// Each key keeps the [guarantees](TokenBucket#guarantees) of a [`TokenBucket`]. A known key's
+/// decision takes no lock and allocates nothing. A new key, or one whose call names another quota than
+/// it has, takes a lock that 1 in 512 keys share.
 ///
-/// - A known key's decision takes no lock and allocates nothing. A new key, or one whose call names
-///   another quota than its last, takes a lock that 1 in 512 keys share.
-/// - A key that is full is the same as one that is absent, so full keys are dropped, and that never
-///   changes a verdict. An occasional call does a share of this, for about one shard's keys. There
-///   is no thread, so a limiter that nobody calls keeps its memory.
-/// - Past [a limit](Self::with_max_keys) on keys that are not full, new keys are refused.
+/// A key is *idle* when it is full under every quota that it has had, unpaused, and not waited on.
+/// It is then the same as an absent key, so it is dropped, and no verb can tell. An occasional call
+/// does a share of this, for about one shard's keys. There is no thread, so a limiter that nobody
+/// calls keeps its memory. Past [a limit](Self::with_max_keys) on other keys, new ones are refused.
 ///
-/// Keys are compared exactly, and the default hasher is randomly keyed.
+/// Keys are compared exactly, and the default hasher is randomly keyed. A key's `Drop` runs under no
+/// lock, and may do anything. Its `Hash`, `Eq` and `Clone` may panic, but must not call a limiter.
 ///
 /// ```
 /// use tokenwell::{KeyedLimiter, Quota};
@@ -42,7 +43,7 @@ const DEFAULT_MAX_KEYS: usize = 10_000_000;
 /// ```
 pub struct KeyedLimiter<K, C = DefaultClock, S = ahash::RandomState> {
     pub(super) map: Map<K, S>,
-    pub(super) slots: Slots,
+    pub(super) room: Room,
     pub(super) sweeper: Sweeper,
     /// The setters' lock, which takers never touch.
     quota: Mutex<Quota>,
@@ -84,8 +85,8 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
     /// ```
     pub fn with_clock_and_hasher(quota: Quota, clock: C, hasher: S) -> Self {
         Self {
-            map: Map::new(hasher),
-            slots: Slots::new(quota.scale),
+            map: Map::new(hasher, quota),
+            room: Room::default(),
             sweeper: Sweeper::new(clock.now_nanos()),
             quota: Mutex::new(quota),
             max_keys: DEFAULT_MAX_KEYS,
@@ -96,8 +97,11 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
 
     /// This limiter with room for `max_keys`, in place of 10 million. Past that, a request on a new
     /// key is refused with [`Reason::TooManyKeys`](crate::Reason::TooManyKeys), and known keys go
-    /// on as before. A charge, a pause or a lowered balance is still recorded, and `check`
-    /// answers as if there were room.
+    /// on as before. The refusal's `retry_after` is the time until a key will be idle.
+    ///
+    /// A charge, a pause or a lowered balance cannot be refused, so it is still stored, up to twice
+    /// `max_keys` plus 1,000 keys. Beyond that it is not. The 1 in 512 new keys that share its lock
+    /// are refused in its place, until it would have run out.
     ///
     /// ```
     /// # use tokenwell::{KeyedLimiter, Reason};
@@ -126,42 +130,55 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
         Self { max_waiters, ..self }
     }
 
-    /// Changes the quota of every key that has none of its own, as [`TokenBucket::set_quota`] does,
-    /// except that a full key is full under the new quota too. It takes time in proportion to the
-    /// keys, and known keys never block on it.
+    /// Changes the quota of every key that has none of its own. A larger capacity adds the
+    /// difference, so each key keeps what it has used; a smaller one clamps the balance. It takes
+    /// time in proportion to the keys, and known keys never block on it.
     ///
     /// ```
     /// # use tokenwell::{KeyedLimiter, ManualClock, Quota};
     /// let limiter = KeyedLimiter::<u64, _>::with_clock(Quota::per_hour(10)?, ManualClock::new());
     /// limiter.try_acquire(&1, 4)?;
     /// limiter.set_quota(Quota::per_hour(100)?);
-    /// assert_eq!([1, 2].map(|key| limiter.bucket(&key).available()), [6.0, 100.0]);
+    /// assert_eq!([1, 2].map(|key| limiter.bucket(&key).available()), [96.0, 100.0]);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn set_quota(&self, quota: Quota) {
+        // Pinning may drop old keys, so it comes before any lock.
+        let guard = &crossbeam_epoch::pin();
         let mut current = lock(&self.quota);
-        if std::mem::replace(&mut *current, quota) == quota {
+        let old = std::mem::replace(&mut *current, quota);
+        if old == quota {
             return;
         }
-        let (generation, mut waited_on) = (self.slots.stage(quota.scale), Vec::new());
-        let rescale = |old| Step::Write(convert(old, generation, quota.scale).word(), ());
+        let (generation, mut promoted_keys) = (self.map.slots.stage(quota.scale), Vec::new());
+        let convert = |balance: Balance| {
+            Step::Write(balance.convert(generation, quota, old.window() > 0, 0).word(), ())
+        };
         for index in 0..SHARDS {
-            let guard = &crossbeam_epoch::pin();
             let mut shard = self.map.lock(index, guard);
-            *shard.generation() = generation;
+            if shard.used() > 0 {
+                shard.evict_all(self.clock.now_nanos(), 0);
+            }
+            (shard.books.generation, shard.books.window) = (generation, quota.window());
             for (_, entry) in shard.iter() {
                 match entry.shared(guard) {
-                    None => _ = entry.bare(&self.slots).update(&self.clock, rescale),
-                    Some(promoted) if promoted.is_under(None) => {
-                        promoted.set_quota(&self.clock, None, quota.scale);
-                        waited_on.push(std::sync::Arc::clone(&promoted));
+                    None => _ = entry.bare(&self.map.slots).update(&self.clock, convert),
+                    Some(promoted) if !promoted.has_own_quota() => {
+                        let had_peak = promoted.has_peak();
+                        promoted.move_to(&self.clock, quota, false);
+                        // A key that is only a word has no room for a peak, and this one must match.
+                        if !had_peak {
+                            promoted.remember(KeyQuota::following(quota.window()));
+                        }
+                        promoted_keys.push(std::sync::Arc::clone(&promoted));
                     }
                     Some(_) => {}
                 }
             }
+            self.room.note(index, 0);
         }
         drop(current);
-        waited_on.iter().for_each(|promoted| promoted.state.review_waiters(&self.clock));
+        promoted_keys.iter().for_each(|promoted| promoted.state.review_waiters(&self.clock));
     }
 }
 
@@ -177,7 +194,7 @@ impl<K, C, S> KeyedLimiter<K, C, S> {
         *lock(&self.quota)
     }
 
-    /// How many keys are held, including full ones that have not been dropped yet.
+    /// How many keys are held, including idle ones that have not been dropped yet.
     ///
     /// ```
     /// # use tokenwell::KeyedLimiter;

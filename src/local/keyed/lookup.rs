@@ -1,104 +1,112 @@
-//! One key as a bucket's storage: finding its word, and adding or promoting it where needed.
+//! From a key to its word.
+//!
+//! `visit` tries three ways in turn, each slower and rarer than the last:
+//!
+//! 1. The key is in its shard's table, as the call wants it. This is inlined into the caller.
+//! 2. `try_known`: the same, for every kind of entry and while a table is being replaced.
+//! 3. `locked.rs`: the key is new or idle, or the call names another quota than it has. Only this
+//!    takes a lock.
 
+use std::any::Any;
 use std::borrow::Borrow;
 use std::hash::BuildHasher;
-use std::sync::Arc;
 
 use crossbeam_epoch::Guard;
 
 use super::entry::Entry;
+use super::garbage;
 use super::key::{BorrowedKey, OwnedKey};
+use super::key_bucket::KeyBucket;
 use super::limiter::KeyedLimiter;
-use super::map::{Shard, shard_of};
-use super::promoted::{Promoted, convert};
+use super::map::shard_of;
 use crate::clock::Clock;
 use crate::local::storage::{Access, Storage};
-use crate::quota::{Quota, Scale};
-use crate::sync::Ordering;
-use crate::verdict::{Denied, Reason, Standing};
-use crate::wait::{BucketRef, BucketState, NEVER_RETIRED, Outcome, Pinned};
-use crate::word::{Balance, Word, out_of_line};
+use crate::quota::Quota;
+use crate::verdict::Denied;
+use crate::wait::{BucketRef, Outcome, Pinned};
+use crate::word::{Loaded, out_of_line};
 
-/// What a key that finds no room is told to wait, in nanoseconds.
-const RETRY_FOR_ROOM: u64 = 1_000_000_000;
-
-/// The storage of a bucket that a [`KeyedLimiter`] lends.
-#[expect(missing_debug_implementations, reason = "the bucket that holds it prints it")]
-pub struct Lookup<'a, K, C, S, Q: ?Sized> {
-    pub(super) limiter: &'a KeyedLimiter<K, C, S>,
-    pub(super) key: &'a Q,
-    pub(super) quota: Option<Quota>,
-}
-
-impl<K, C, S, Q> Storage for Lookup<'_, K, C, S, Q>
+impl<'a, K, Q, C, S> Storage<'a> for KeyBucket<'a, K, Q, C, S>
 where
     K: OwnedKey + Borrow<Q>,
+    Q: BorrowedKey<K> + ?Sized,
     C: Clock,
     S: BuildHasher + Sync,
-    Q: BorrowedKey<K> + ?Sized,
 {
+    type Clock = C;
+
     #[inline(always)]
-    fn visit<T>(&self, access: Access<T>, op: impl Fn(BucketRef<'_>) -> Outcome<T>) -> T {
-        let Self { limiter, key, quota } = *self;
-        let hash = limiter.map.hash(key);
+    fn clock(self) -> &'a C {
+        &self.limiter.clock
+    }
+
+    #[inline(always)]
+    fn visit<T>(self, access: Access<T>, op: impl Fn(BucketRef<'_>) -> Outcome<T>) -> T {
+        let Self { limiter, key, quota } = self;
+        let (map, adjusts) = (&limiter.map, matches!(access, Access::Adjust));
+        let hash = map.hash(key);
         let guard = &crossbeam_epoch::pin();
-        let entry =
-            limiter.map.table(shard_of(hash), guard).and_then(|table| table.find(hash, key));
+        let entry = map.table(shard_of(hash), guard).and_then(|table| table.find(hash, key));
         let quick = match (entry, quota) {
-            (Some(entry), None) => op(entry.bare(&limiter.slots)),
+            (Some(entry), None) => op(entry.bare(&map.slots)),
+            (Some(entry), Some(quota)) if entry.is_bare_under(quota.scale, &map.slots) => {
+                op(entry.bare(&map.slots))
+            }
             (Some(entry), Some(_)) => self.try_promoted(entry, guard, &op),
             (None, _) => None,
         };
         let (out, now) = match quick {
             Some(done) => done,
+            // The bucket is put together again here, so that the quick way need not store it.
             None => out_of_line(move || {
                 Self { limiter, key, quota }.visit_slowly(hash, entry.is_some(), guard, access, op)
             }),
         };
-        limiter.sweeper.tidy(&limiter.map, &limiter.slots, now, guard);
+        if adjusts && limiter.room.is_watching() {
+            Self::note_idle_time(limiter, key, hash, now, guard);
+        }
+        limiter.sweeper.tidy(map, now, guard);
         out
     }
 
-    fn pin(&self, may_refuse: bool) -> Result<Pinned<'_>, Denied> {
-        let (hash, guard) = (self.limiter.map.hash(self.key), &crossbeam_epoch::pin());
-        loop {
-            let mut shard = self.limiter.map.lock(shard_of(hash), guard);
-            let (entry, scale) = (shard.find(hash, self.key), self.scale(&mut shard));
-            if let Some(entry) = entry.filter(|entry| !entry.is_gone()) {
-                return Ok(Pinned::Key(self.promote(shard, entry, guard)));
-            }
-            let now = self.limiter.clock.now_nanos();
-            let full = Balance::full(
-                *shard.generation(),
-                self.limiter.slots.get(*shard.generation()),
-                now,
-            );
-            match self.insert(&mut shard, hash, entry, may_refuse, now, || full.word()) {
-                Some(entry) => return Ok(Pinned::Key(self.promote(shard, entry, guard))),
-                None => self.make_room(shard, scale, guard)?,
-            }
-        }
+    fn pin(self, access: Access<()>) -> Result<Pinned<'a>, Denied> {
+        Ok(Pinned::Key(self.pin_promoted(&access)?))
     }
 
-    fn quota(&self) -> Quota {
-        self.quota.unwrap_or_else(|| self.limiter.quota())
+    fn owner(self) -> usize {
+        std::ptr::from_ref(self.limiter).addr()
+    }
+
+    fn key_hash(self) -> u64 {
+        self.limiter.map.hash(self.key)
+    }
+
+    fn key(self) -> Option<Box<dyn Any>> {
+        Some(Box::new(self.key.to_key()))
+    }
+
+    fn has_key(self, key: Option<&dyn Any>) -> bool {
+        key.and_then(|key| key.downcast_ref::<K>()).is_some_and(|key| key.borrow() == self.key)
+    }
+
+    fn names_quota(self) -> bool {
+        self.quota.is_some()
+    }
+
+    #[cfg(feature = "tokio")]
+    fn naming_only_if_idle(self) -> Self {
+        Self { quota: self.quota.filter(|_| self.quota_unless_idle().is_none()), ..self }
     }
 }
 
-impl<K, C, S, Q> Lookup<'_, K, C, S, Q>
+impl<K, Q, C, S> KeyBucket<'_, K, Q, C, S>
 where
     K: OwnedKey + Borrow<Q>,
+    Q: BorrowedKey<K> + ?Sized,
     C: Clock,
     S: BuildHasher + Sync,
-    Q: BorrowedKey<K> + ?Sized,
 {
-    /// The quota of this call.
-    #[inline]
-    fn scale(&self, shard: &mut Shard<'_, K, S>) -> Scale {
-        self.quota.map_or_else(|| self.limiter.slots.get(*shard.generation()), |quota| quota.scale)
-    }
-
-    /// Runs `op` if the entry is promoted, and under the quota of this call.
+    /// Runs `op` if the entry is promoted, and the call changes nothing about its quota.
     #[inline(always)]
     fn try_promoted<T>(
         &self,
@@ -106,29 +114,19 @@ where
         guard: &Guard,
         op: &impl Fn(BucketRef<'_>) -> Outcome<T>,
     ) -> Outcome<T> {
-        op(entry
-            .promoted(guard)
-            .filter(|promoted| promoted.is_under(self.quota))?
-            .state
-            .bucket_ref())
-    }
-
-    /// Follows a key that is promoted, or on its way to a new table, still with no lock.
-    fn try_known<T>(
-        &self,
-        hash: u64,
-        guard: &Guard,
-        op: &impl Fn(BucketRef<'_>) -> Outcome<T>,
-    ) -> Outcome<T> {
-        for table in self.limiter.map.tables(shard_of(hash), guard) {
-            let entry = table.find(hash, self.key)?;
-            let bare = self.quota.is_none().then(|| op(entry.bare(&self.limiter.slots))).flatten();
-            let done = bare.or_else(|| self.try_promoted(entry, guard, op));
-            if done.is_some() || !entry.has_moved() {
-                return done;
-            }
+        let (promoted, KeyedLimiter { map, clock, .. }) = (entry.promoted(guard)?, self.limiter);
+        let (state, has_own) = (&promoted.state, promoted.has_own_quota());
+        if let Some(Quota { scale, .. }) = self.quota {
+            let same = matches!(state.slots.load(&state.word), Loaded::Live(_, it) if it == scale);
+            // Naming the limiter's quota takes a key off its own.
+            (same && has_own == (scale != map.slots.latest())).then_some(())?;
         }
-        None
+        // An idle key forgets its own quota and its peak, which takes the lock.
+        if promoted.has_peak() || has_own && self.quota.is_none() {
+            let now = clock.now_nanos();
+            (!entry.is_idle(now, guard)).then_some(())?;
+        }
+        op(state.bucket_ref())
     }
 
     fn visit_slowly<T>(
@@ -139,97 +137,51 @@ where
         access: Access<T>,
         op: impl Fn(BucketRef<'_>) -> Outcome<T>,
     ) -> (T, u64) {
-        let KeyedLimiter { map, slots, clock, max_waiters, .. } = self.limiter;
         loop {
-            if let Some(done) = known.then(|| self.try_known(hash, guard, &op)).flatten() {
+            if known && let Some(done) = self.try_known(hash, guard, &op) {
+                return done;
+            } else if let Some(done) = self.visit_locked(hash, guard, &access, &op) {
+                garbage::collect(guard);
                 return done;
             }
-            let mut shard = map.lock(shard_of(hash), guard);
-            let (entry, scale) = (shard.find(hash, self.key), self.scale(&mut shard));
-            let start = match entry.filter(|entry| !entry.is_gone()) {
-                None => Balance::full(0, scale, clock.now_nanos()),
-                // Another caller added it first. Verbs may wake waiters, so let go of the lock.
-                Some(entry) if entry.is_under(self.quota, guard) => {
-                    known = true;
-                    continue;
-                }
-                Some(entry) if matches!(access, Access::Read) => {
-                    let balance = convert(entry.balance(slots, clock, guard), 0, scale);
-                    let mut copy = BucketState::new(balance, *max_waiters);
-                    if let Some(promoted) = entry.promoted(guard) {
-                        copy.waiters = promoted.state.waiters.snapshot();
-                    }
-                    return op(copy.bucket_ref()).expect(NEVER_RETIRED);
-                }
-                Some(entry) => {
-                    return op(self.promote(shard, entry, guard).state.bucket_ref())
-                        .expect(NEVER_RETIRED);
-                }
-            };
-            // The verb runs on a bucket of our own, which is stored only if the verb changed it.
-            let state = BucketState::new(start, *max_waiters);
-            let done = op(state.bucket_ref()).expect(NEVER_RETIRED);
-            // Relaxed: no other thread has it.
-            let word = Word(state.word.load(Ordering::Relaxed));
-            let generation = *shard.generation();
-            let stored = || match self.quota {
-                None => word.in_generation(generation),
-                quota => Entry::word_for(Promoted::new(state, quota)),
-            };
-            let may_refuse = matches!(access, Access::Take(_));
-            if word == start.word()
-                || self.insert(&mut shard, hash, entry, may_refuse, start.now, stored).is_some()
-            {
-                return done;
-            }
-            if let (Err(denied), Access::Take(refuse)) =
-                (self.make_room(shard, scale, guard), &access)
-            {
-                return (refuse(denied), start.now);
-            }
+            known = true;
         }
     }
 
-    /// Stores an absent key, in its old `entry` if it has one. `None` if there is no room.
-    #[inline]
-    fn insert<'g>(
+    /// Runs `op` on a key that is there, following it to a new table, if that needs no lock.
+    fn try_known<T>(
         &self,
-        shard: &mut Shard<'g, K, S>,
         hash: u64,
-        entry: Option<&'g Entry>,
-        may_refuse: bool,
-        now: u64,
-        word: impl FnOnce() -> Word,
-    ) -> Option<&'g Entry> {
-        shard
-            .count_key(if may_refuse { self.limiter.max_keys } else { usize::MAX })
-            .then_some(())?;
-        let entry =
-            entry.unwrap_or_else(|| shard.add(hash, self.key.to_key(), &self.limiter.slots, now));
-        shard.fill(entry, word());
-        Some(entry)
-    }
-
-    fn make_room(&self, shard: Shard<'_, K, S>, scale: Scale, guard: &Guard) -> Result<(), Denied> {
-        drop(shard);
-        let standing = Standing::timed(0, scale.capacity, RETRY_FOR_ROOM as i64);
-        let denied = Denied::after(Reason::TooManyKeys, standing, RETRY_FOR_ROOM);
-        let KeyedLimiter { sweeper, map, slots, clock, max_keys, .. } = self.limiter;
-        sweeper
-            .make_room(map, slots, clock.now_nanos(), *max_keys, guard)
-            .then_some(())
-            .ok_or(denied)
-    }
-
-    /// Gives a key that is present a state of its own, under the quota of this call, and pins it.
-    fn promote(&self, mut shard: Shard<'_, K, S>, entry: &Entry, guard: &Guard) -> Arc<Promoted> {
-        let KeyedLimiter { slots, clock, max_waiters, .. } = self.limiter;
-        let promoted = entry.promote(slots.get(*shard.generation()), clock, *max_waiters, guard);
-        if !promoted.is_under(self.quota) {
-            promoted.set_quota(clock, self.quota, self.scale(&mut shard));
-            drop(shard);
-            promoted.state.review_waiters(clock);
+        guard: &Guard,
+        op: &impl Fn(BucketRef<'_>) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let map = &self.limiter.map;
+        for table in map.tables(shard_of(hash), guard) {
+            let entry = table.find(hash, self.key)?;
+            let suits = self.quota.is_none_or(|quota| entry.is_bare_under(quota.scale, &map.slots));
+            let bare = suits.then(|| op(entry.bare(&map.slots))).flatten();
+            let done = bare.or_else(|| self.try_promoted(entry, guard, op));
+            if done.is_some() || !entry.has_moved() {
+                return done;
+            }
         }
-        promoted
+        None
+    }
+
+    /// Tells the search for room that the key may now be idle sooner.
+    #[cold]
+    fn note_idle_time(
+        limiter: &KeyedLimiter<K, C, S>,
+        key: &Q,
+        hash: u64,
+        now: u64,
+        guard: &Guard,
+    ) {
+        let KeyedLimiter { map, room, .. } = limiter;
+        let entry = map.table(shard_of(hash), guard).and_then(|table| table.find(hash, key));
+        if let Some(entry) = entry.filter(|entry| !entry.is_gone()) {
+            // Too early a time only costs a search.
+            room.note(shard_of(hash), entry.idle_at(&map.slots, 0, now, guard).unwrap_or(0));
+        }
     }
 }

@@ -7,6 +7,7 @@
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use crossbeam_epoch::Guard;
 use crossbeam_utils::CachePadded;
@@ -16,19 +17,25 @@ use super::flood::Flood;
 use super::garbage;
 use super::key::OwnedKey;
 use super::table::Table;
+use crate::quota::{Quota, Scale};
 use crate::sync::{AtomicPtr, AtomicUsize, Mutex, MutexGuard, Ordering, lock, try_lock};
 use crate::word::{Slots, Word};
 
 /// A rebuild copies one shard, so their number bounds the slowest call.
 pub(super) const SHARDS: usize = if cfg!(tokenwell_loom) { 2 } else { 512 };
 
+/// What a shard's lock guards.
 #[derive(Default)]
-struct Books {
+pub(super) struct Books {
     /// Slots with a key.
     used: usize,
     /// Those among them that are gone.
     gone: usize,
-    generation: usize,
+    /// The generation of every live word in the shard, and the window of the quota that it names.
+    pub(super) generation: usize,
+    pub(super) window: u64,
+    /// Until this clock reading, new keys are refused: a debt or a pause had no room to be stored.
+    pub(super) closed_until: u64,
     flood: Flood,
 }
 
@@ -37,6 +44,8 @@ pub(super) struct Map<K, S> {
     tables: [AtomicPtr<Table<K>>; SHARDS],
     books: Box<[Mutex<Books>; SHARDS]>,
     hasher: S,
+    /// The quotas that live words name.
+    pub(super) slots: Slots,
     /// Relaxed: it is a count, and guards no memory.
     len: CachePadded<AtomicUsize>,
     owns: PhantomData<Table<K>>,
@@ -56,11 +65,14 @@ fn load<'g, K>(table: &AtomicPtr<Table<K>>, _: &'g Guard) -> Option<&'g Table<K>
 }
 
 impl<K, S> Map<K, S> {
-    pub(super) fn new(hasher: S) -> Self {
+    pub(super) fn new(hasher: S, quota: Quota) -> Self {
         Self {
             tables: std::array::from_fn(|_| AtomicPtr::new(std::ptr::null_mut())),
-            books: Box::new(std::array::from_fn(|_| Mutex::default())),
+            books: Box::new(std::array::from_fn(|_| {
+                Mutex::new(Books { window: quota.window(), ..Books::default() })
+            })),
             hasher,
+            slots: Slots::new(quota.scale),
             len: CachePadded::new(AtomicUsize::new(0)),
             owns: PhantomData,
         }
@@ -123,7 +135,7 @@ impl<K, S> Drop for Map<K, S> {
 pub(super) struct Shard<'g, K, S> {
     map: &'g Map<K, S>,
     index: usize,
-    books: MutexGuard<'g, Books>,
+    pub(super) books: MutexGuard<'g, Books>,
     guard: &'g Guard,
 }
 
@@ -132,9 +144,10 @@ impl<'g, K: OwnedKey, S: BuildHasher> Shard<'g, K, S> {
         self.map.table(self.index, self.guard)
     }
 
-    /// The generation of every live word in the shard.
-    pub(super) fn generation(&mut self) -> &mut usize {
-        &mut self.books.generation
+    /// The quota of every live word in the shard.
+    #[inline]
+    pub(super) fn scale(&self) -> Scale {
+        self.map.slots.get(self.books.generation)
     }
 
     /// The key's entry, which may be gone.
@@ -150,52 +163,83 @@ impl<'g, K: OwnedKey, S: BuildHasher> Shard<'g, K, S> {
         self.table().into_iter().flat_map(Table::iter).filter(|(_, entry)| !entry.is_gone())
     }
 
+    /// Stores an absent key, in its old `entry` if it has one, unless the map has `max_keys`.
+    #[inline]
+    pub(super) fn insert(
+        &mut self,
+        (hash, key): (u64, impl FnOnce() -> K),
+        entry: Option<&'g Entry>,
+        max_keys: usize,
+        now: u64,
+        word: impl FnOnce() -> Word,
+    ) -> Option<&'g Entry> {
+        if self.map.len() >= max_keys {
+            return None;
+        }
+        // The user's `Clone` and `Hash` run here, so the key is counted only afterwards.
+        let entry = entry.unwrap_or_else(|| self.add(hash, key, now));
+        let more = |len| (len < max_keys).then_some(len + 1);
+        self.map.len.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).ok()?;
+        self.books.gone -= 1;
+        entry.set(word());
+        Some(entry)
+    }
+
     /// Adds a key that has no entry, as one that is gone. A table with no room is swept and rebuilt.
     #[inline]
-    pub(super) fn add(&mut self, hash: u64, key: K, slots: &Slots, now: u64) -> &'g Entry {
+    fn add(&mut self, hash: u64, key: impl FnOnce() -> K, now: u64) -> &'g Entry {
         self.books.flood.added(hash);
         let table = match self.table() {
             Some(table) if self.books.used < table.room() => table,
             _ => {
-                let linger = self.books.flood.linger(now);
-                if let Some(key) = self.evict(slots, now, linger) {
+                let grace = self.books.flood.grace(now);
+                if let Some(key) = self.evict_all(now, grace) {
                     self.books.flood.dropped(self.map.hash(key), now);
                 }
                 self.rebuild()
             }
         };
+        // SAFETY: only the holder of the lock inserts.
+        let entry = unsafe { table.insert(hash, key()) };
         self.books.used += 1;
         self.books.gone += 1;
-        // SAFETY: only the holder of the lock inserts.
-        unsafe { table.insert(hash, key) }
-    }
-
-    /// Counts one more key, unless the map has `max_keys`. [`Shard::fill`] must follow.
-    #[inline]
-    pub(super) fn count_key(&self, max_keys: usize) -> bool {
-        let more = |len| (len < max_keys).then_some(len + 1);
-        self.map.len.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).is_ok()
-    }
-
-    /// Brings back an entry that is gone.
-    #[inline]
-    pub(super) fn fill(&mut self, entry: &Entry, word: Word) {
-        self.books.gone -= 1;
-        entry.set(word);
+        entry
     }
 
     pub(super) fn used(&self) -> usize {
         self.books.used
     }
 
-    /// Evicts what [`Entry::evict`] allows, and returns one of those keys.
-    pub(super) fn evict(&mut self, slots: &Slots, now: u64, linger: u64) -> Option<&'g K> {
-        let (scale, mut evicted) = (slots.get(self.books.generation), 0);
-        let keys = self.iter().filter(|(_, entry)| entry.evict(scale, now, linger, self.guard));
+    /// Whether the key of `entry` is there and not idle. An idle one is evicted, so that the caller
+    /// can treat it as the absent key that it equals.
+    #[inline]
+    pub(super) fn is_active(&mut self, entry: &Entry, now: u64) -> bool {
+        if !entry.is_gone() && entry.evict(self.scale(), self.books.window, now, 0, self.guard) {
+            self.count_evicted(1);
+        }
+        !entry.is_gone()
+    }
+
+    /// Evicts the keys that have been idle for `grace` nanoseconds, and returns one of them.
+    pub(super) fn evict_all(&mut self, now: u64, grace: u64) -> Option<&'g K> {
+        let (scale, window, mut evicted) = (self.scale(), self.books.window, 0);
+        let keys =
+            self.iter().filter(|(_, entry)| entry.evict(scale, window, now, grace, self.guard));
         let last = keys.inspect(|_| evicted += 1).last();
-        self.books.gone += evicted;
-        self.map.len.fetch_sub(evicted, Ordering::Relaxed);
+        self.count_evicted(evicted);
         last.map(|(key, _)| key)
+    }
+
+    fn count_evicted(&mut self, keys: usize) {
+        self.books.gone += keys;
+        self.map.len.fetch_sub(keys, Ordering::Relaxed);
+    }
+
+    /// The clock reading at which the first of the shard's keys will be idle.
+    pub(super) fn first_idle_at(&self, now: u64) -> u64 {
+        let idle_at =
+            |entry: &Entry| entry.idle_at(&self.map.slots, self.books.window, now, self.guard);
+        self.iter().filter_map(|(_, entry)| idle_at(entry)).min().unwrap_or(u64::MAX)
     }
 
     /// Gives memory back if most of the keys are gone.
@@ -217,11 +261,17 @@ impl<'g, K: OwnedKey, S: BuildHasher> Shard<'g, K, S> {
             let pointer = Box::into_raw(Box::new(Table::with_room(live + live * 3 / 5 + 1)));
             (pointer, &*pointer)
         };
-        // All of the user's code runs here, so a panic in it leaks this table and loses nothing.
+        // The user's `Hash` and `Clone` run before any entry moves, so a panic in them loses nothing.
         let mut moves = Vec::with_capacity(live);
-        for (key, entry) in self.iter() {
-            // SAFETY: nobody else has the new table.
-            moves.push((entry, unsafe { new.insert(self.map.hash(key), key.clone()) }));
+        let copy_keys = AssertUnwindSafe(|| {
+            for (key, entry) in self.iter() {
+                // SAFETY: nobody else has the new table.
+                moves.push((entry, unsafe { new.insert(self.map.hash(key), key.clone()) }));
+            }
+        });
+        if let Err(panic) = catch_unwind(copy_keys) {
+            self.free(pointer);
+            resume_unwind(panic);
         }
         if let Some(old) = self.table() {
             old.next.store(pointer, Ordering::Release);
@@ -235,13 +285,16 @@ impl<'g, K: OwnedKey, S: BuildHasher> Shard<'g, K, S> {
     /// Replaces a table whose entries are all gone or moved.
     fn replace(&mut self, new: *mut Table<K>) {
         // Release pairs with `load`. Only the holder of the lock stores.
-        let old = self.map.tables[self.index].swap(new, Ordering::Release);
-        if !old.is_null() {
+        self.free(self.map.tables[self.index].swap(new, Ordering::Release));
+    }
+
+    /// Frees a table, if there is one, that new readers cannot reach and whose entries own nothing.
+    fn free(&self, table: *mut Table<K>) {
+        if !table.is_null() {
             // Unlike a raw pointer, this may be sent to the thread that frees it.
-            let old = std::sync::atomic::AtomicPtr::new(old);
-            // SAFETY: new readers cannot reach the table, and this waits for the others.
-            garbage::defer(self.guard, move || drop(unsafe { Box::from_raw(old.into_inner()) }));
-            self.guard.flush();
+            let table = std::sync::atomic::AtomicPtr::new(table);
+            // SAFETY: it is from `Box::into_raw`, and this waits for readers who are still in it.
+            garbage::defer(self.guard, move || drop(unsafe { Box::from_raw(table.into_inner()) }));
         }
     }
 }

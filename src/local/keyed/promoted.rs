@@ -1,59 +1,80 @@
-//! A key that needs more than a word: it has a quota of its own, a pause, or waiters.
+//! A key that needs more than a word: it has had a quota of its own, a pause, or waiters.
 
+use super::key_quota::KeyQuota;
 use crate::clock::Clock;
 use crate::quota::{Quota, Scale};
-use crate::sync::{AtomicBool, Mutex, Ordering, lock};
+use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering, lock};
 use crate::wait::BucketState;
-use crate::word::{Balance, Loaded};
+use crate::word::{Balance, Word};
 
 #[derive(Debug)]
 pub(super) struct Promoted {
     pub(super) state: BucketState,
-    /// Whether `quota` is `Some`, for callers that take no lock. Acquire and Release, so
-    /// that a caller who sees the new flag is decided under the new quota.
-    has_quota: AtomicBool,
-    /// The quota that came with the last call, or `None` for the limiter's.
-    quota: Mutex<Option<Quota>>,
+    /// Written only by the holder of the shard's lock, which serves as the setters' lock.
+    quota: Mutex<KeyQuota>,
+    // These three follow from `quota`, for callers that take no lock. They are stored with Release
+    // after the word has moved to a new quota, so a caller who sees them is decided under that.
+    has_own_quota: AtomicBool,
+    has_peak: AtomicBool,
+    linger: AtomicU64,
 }
 
 impl Promoted {
-    pub(super) fn new(state: BucketState, quota: Option<Quota>) -> Self {
-        Self { state, has_quota: AtomicBool::new(quota.is_some()), quota: Mutex::new(quota) }
+    pub(super) fn new(word: Word, scale: Scale, quota: KeyQuota, max_waiters: u32) -> Self {
+        Self {
+            state: BucketState::new(word, scale, max_waiters),
+            has_own_quota: AtomicBool::new(quota.own.is_some()),
+            has_peak: AtomicBool::new(quota.peak.capacity > 0),
+            linger: AtomicU64::new(quota.linger(scale)),
+            quota: Mutex::new(quota),
+        }
     }
 
-    pub(super) fn quota(&self) -> Option<Quota> {
+    pub(super) fn quota(&self) -> KeyQuota {
         *lock(&self.quota)
     }
 
-    /// Whether it is under `quota`, or under the limiter's if that is `None`.
-    #[inline(always)]
-    pub(super) fn is_under(&self, quota: Option<Quota>) -> bool {
-        let BucketState { slots, word, .. } = &self.state;
-        self.has_quota.load(Ordering::Acquire) == quota.is_some()
-            && quota.is_none_or(
-                |quota| matches!(slots.load(word), Loaded::Live(_, scale) if scale == quota.scale),
-            )
+    #[inline]
+    pub(super) fn has_own_quota(&self) -> bool {
+        self.has_own_quota.load(Ordering::Acquire)
     }
 
-    /// Moves to `quota`, whose scale is `scale`. The shard's lock is the setters' lock.
-    pub(super) fn set_quota(&self, clock: &dyn Clock, quota: Option<Quota>, scale: Scale) {
-        self.state.rescale(clock, scale, convert);
-        self.has_quota.store(quota.is_some(), Ordering::Release);
+    #[inline]
+    pub(super) fn has_peak(&self) -> bool {
+        self.has_peak.load(Ordering::Acquire)
+    }
+
+    /// As [`KeyQuota::linger`].
+    #[inline]
+    pub(super) fn linger(&self) -> u64 {
+        self.linger.load(Ordering::Acquire)
+    }
+
+    /// Records `quota`, which the word is under already.
+    pub(super) fn remember(&self, quota: KeyQuota) {
         *lock(&self.quota) = quota;
+        self.linger.store(quota.linger(self.state.slots.latest()), Ordering::Release);
+        self.has_peak.store(quota.peak.capacity > 0, Ordering::Release);
+        self.has_own_quota.store(quota.own.is_some(), Ordering::Release);
+    }
+
+    /// Moves to `quota`, which is the key's `own` or else the limiter's. Returns whether the balance
+    /// was converted: if so, review the waiters once the shard's lock is released.
+    pub(super) fn move_to(&self, clock: &dyn Clock, quota: Quota, own: bool) -> bool {
+        let (old, old_scale) = (self.quota(), self.state.slots.latest());
+        if old_scale != quota.scale {
+            self.state.rescale(clock, quota.scale, |balance: Balance, generation| {
+                balance.convert(generation, quota, old.window > 0, old.peak.capacity)
+            });
+        }
+        let peak = old.peak.with(old_scale, quota.scale);
+        self.remember(KeyQuota { own: own.then_some(quota), window: quota.window(), peak });
+        old_scale != quota.scale
     }
 }
 
 impl AsRef<BucketState> for Promoted {
     fn as_ref(&self) -> &BucketState {
         &self.state
-    }
-}
-
-/// [`Balance::convert`] for a key. One that is full might have been dropped, so it stays full.
-pub(super) fn convert(old: Balance, generation: usize, scale: Scale) -> Balance {
-    if old.units < old.scale.full() {
-        old.convert(generation, scale)
-    } else {
-        Balance::full(generation, scale, old.now)
     }
 }

@@ -4,11 +4,19 @@ use std::fmt;
 use std::hash::BuildHasher;
 use std::time::Duration;
 
+use ahash::AHashMap;
+use smallvec::SmallVec;
+
 use super::key::OwnedKey;
+use super::key_quota::{KeyQuota, Peak};
 use super::limiter::KeyedLimiter;
-use super::map::SHARDS;
+use super::map::{SHARDS, shard_of};
+use super::promoted::Promoted;
 use crate::clock::{Clock, nanos};
-use crate::quota::Quota;
+use crate::local::storage::{Access, Storage};
+use crate::quota::{Quota, Scale};
+use crate::wait::MAX_PAUSE;
+use crate::word::Balance;
 
 /// One key as [`KeyedLimiter::save`] lists it. With the feature `serde` it can be stored.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,7 +26,7 @@ pub struct SavedKey<K> {
     pub key: K,
     /// Its balance, negative in debt.
     pub available: f64,
-    /// The quota that its last call passed, or `None` for the limiter's.
+    /// Its own quota, or `None` for the limiter's.
     pub quota: Option<Quota>,
     /// What was left of its pause.
     pub paused_for: Duration,
@@ -48,7 +56,10 @@ impl fmt::Display for RestoreError {
 impl std::error::Error for RestoreError {}
 
 impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
-    /// Lists every key that is not full or is paused, in no order. Calls may go on meanwhile.
+    /// Lists every key that is not idle, in no order. Calls may go on meanwhile.
+    ///
+    /// A key that has moved down from a larger quota is listed twice, first under that one, so that
+    /// going back to it after a restart mints nothing.
     ///
     /// ```
     /// # use {std::time::Duration, tokenwell::KeyedLimiter};
@@ -66,26 +77,29 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
         for index in 0..SHARDS {
             let guard = &crossbeam_epoch::pin();
             let shard = self.map.lock(index, guard);
-            saved.extend(shard.iter().filter_map(|(key, entry)| {
+            for (key, entry) in shard.iter() {
                 let (balance, promoted) =
-                    (entry.balance(&self.slots, &self.clock, guard), entry.promoted(guard));
-                let paused_for =
-                    promoted.map_or(0, |promoted| promoted.state.waiters.paused_for(balance.now));
-                (balance.units < balance.scale.full() || paused_for > 0).then(|| SavedKey {
-                    key: key.clone(),
-                    available: balance.tokens().min(f64::MAX),
-                    quota: promoted.and_then(|promoted| promoted.quota()),
-                    paused_for: Duration::from_nanos(paused_for),
-                })
-            }));
+                    (entry.balance(&self.map.slots, &self.clock, guard), entry.promoted(guard));
+                let quota =
+                    promoted.map_or(KeyQuota::following(shard.books.window), Promoted::quota);
+                let paused_for = promoted.map_or(0, |it| it.state.waiters.paused_for(balance.now));
+                if paused_for == 0 && balance.has_been_full_for(quota.linger(balance.scale)) {
+                    continue;
+                }
+                let (available, paused_for) =
+                    (balance.tokens().min(f64::MAX), Duration::from_nanos(paused_for));
+                let record = |quota| SavedKey { key: key.clone(), available, quota, paused_for };
+                saved.extend(quota.peak.as_quota().map(|peak| record(Some(peak))));
+                saved.push(record(quota.own));
+            }
         }
         saved
     }
 
     /// Puts back what [`save`](Self::save) listed `elapsed` ago, crediting the refill since.
     ///
-    /// It never raises a balance, so it is safe after calls have begun. It may pass the limit on
-    /// keys.
+    /// It gives back nothing that calls have used since, and leaves a key on the quota that they
+    /// named, so it is safe after calls have begun. It may pass the limit on keys.
     ///
     /// # Errors
     /// If a balance is not a number. Nothing has been restored then.
@@ -93,16 +107,54 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
         if let Some(index) = saved.iter().position(|saved| saved.available.is_nan()) {
             return Err(RestoreError { index });
         }
-        for SavedKey { key, available, quota, paused_for } in saved {
-            let bucket = self.lend(key, *quota);
-            bucket.adjust(|balance| {
-                let then = (available * (1u64 << balance.scale.shift) as f64).floor() as i64;
-                balance.lower_to_units(i128::from(then) + balance.scale.refill(nanos(elapsed)))
-            });
-            if *paused_for > elapsed {
-                bucket.pause_for(*paused_for - elapsed);
-            }
+        let mut by_key = AHashMap::<&K, SmallVec<[&SavedKey<K>; 1]>>::with_capacity(saved.len());
+        saved.iter().for_each(|record| by_key.entry(&record.key).or_default().push(record));
+        for (key, mut records) in by_key {
+            // A key's present quota is the limiter's, or else the smallest listed.
+            records.sort_by_key(|record| record.quota.map(|quota| quota.capacity()));
+            self.restore_key(key, &records, elapsed);
         }
         Ok(())
+    }
+
+    /// The first of `records` has the key's present quota, and the others have earlier ones.
+    fn restore_key(&self, key: &K, records: &[&SavedKey<K>], elapsed: Duration) {
+        let quota = records[0].quota.unwrap_or_else(|| self.quota());
+        let available = records.iter().map(|record| record.available).fold(f64::MAX, f64::min);
+        let pause = records.iter().map(|record| record.paused_for).max().unwrap_or_default();
+        let pause = nanos(pause.saturating_sub(elapsed).min(MAX_PAUSE));
+        let units_now = |scale: Scale| {
+            let then = (available * (1u64 << scale.shift) as f64).floor() as i64;
+            i128::from(then.min(scale.full())) + scale.refill(nanos(elapsed))
+        };
+        let peak_under = |present, peak: Peak| {
+            let earlier = records[1..].iter().filter_map(|record| record.quota);
+            earlier.fold(peak, |peak, earlier| peak.with(earlier.scale, present))
+        };
+        let saved = KeyQuota {
+            own: records[0].quota,
+            window: quota.window(),
+            peak: peak_under(quota.scale, Peak::default()),
+        };
+        let overflow = units_now(quota.scale) - i128::from(quota.scale.full());
+        if pause == 0 && overflow >= quota.scale.refill(saved.linger(quota.scale)) {
+            return;
+        }
+        // A plan that calls have named since is newer than the record's.
+        let has_plan = self.lend(key, None).quota_unless_idle().flatten().is_some();
+        let bucket = self.lend(key, saved.own.filter(|_| !has_plan));
+        // A word alone holds a balance that is not full. Anything more needs the key promoted.
+        let needs_more = pause > 0 || overflow >= 0 || saved.own.is_some() || records.len() > 1;
+        let promoted = needs_more.then(|| bucket.pin_promoted(&Access::Restore).ok()).flatten();
+        let lower = |balance: Balance| balance.lower_to_units(units_now(balance.scale));
+        bucket.visit(Access::Restore, |bucket| bucket.adjust(&self.clock, lower));
+        if let Some(promoted) = promoted {
+            promoted.state.pause_for(&self.clock, pause);
+            let guard = &crossbeam_epoch::pin();
+            let _setters_lock = self.map.lock(shard_of(self.map.hash(key)), guard);
+            let (had, scale) = (promoted.quota(), promoted.state.slots.latest());
+            let own = had.own.or(saved.own.filter(|quota| quota.scale == scale));
+            promoted.remember(KeyQuota { own, peak: peak_under(scale, had.peak), ..had });
+        }
     }
 }

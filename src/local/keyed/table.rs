@@ -6,6 +6,7 @@
 
 use std::borrow::Borrow;
 use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::entry::Entry;
 use crate::sync::{AtomicPtr, AtomicU64, Ordering, UnsafeCell, access};
@@ -162,7 +163,10 @@ impl<K> Drop for Table<K> {
         for (group, slots) in self.groups.iter().enumerate() {
             for slot in marked(self.tags(group) & HIGH_BITS) {
                 // SAFETY: the slot is tagged, and nobody else can reach a table that is dropped.
-                unsafe { (*access(&slots[slot].key, true)).assume_init_drop() };
+                let drop_key = || unsafe { (*access(&slots[slot].key, true)).assume_init_drop() };
+                // Old tables are freed within any thread's call, which a key's panic must not end.
+                // The panic hook has reported it.
+                let _ = catch_unwind(AssertUnwindSafe(drop_key));
             }
         }
     }

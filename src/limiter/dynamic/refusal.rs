@@ -2,27 +2,26 @@
 
 use std::fmt;
 
-use http::HeaderName;
-
 use crate::verdict::Denied;
 
-pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Strangers write keys, and the limiter must store them.
-pub(super) const MAX_KEY_TEXT: usize = 512;
+pub(crate) const MAX_KEY_TEXT: usize = 512;
 
-/// Why a request does not go on. Only [`Refusal::Denied`] is the limit itself.
+/// Why a call to a [`Limiter`](super::Limiter) did not go through. Only [`Refusal::Denied`] is the
+/// limit itself.
 ///
-/// An axum handler can return it, and answers as the layer would.
+/// With the feature `tower`, an axum handler can return it, and answers with the status named below.
 ///
 /// ```
-/// use axum::response::IntoResponse;
-/// use tokenwell::http::Refusal;
-/// use tokenwell::{Quota, TokenBucket};
+/// use tokenwell::{Refusal, Store};
 ///
-/// let denied = TokenBucket::new(Quota::per_hour(1)?).try_acquire(2).unwrap_err();
-/// assert_eq!(Refusal::from(denied).into_response().status(), 429);
-/// # Ok::<(), tokenwell::QuotaError>(())
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let limiter = Store::memory().limiter("api", "1/h".parse()?)?;
+/// assert!(matches!(limiter.try_acquire("alice", 2).await, Err(Refusal::Denied(_))));
+/// # Ok(()) }
 /// ```
 #[derive(Debug)]
 #[non_exhaustive]
@@ -36,13 +35,17 @@ pub enum Refusal {
     Outage(BoxError),
     /// The header that holds the key is missing, empty, repeated or not UTF-8: 400, or gRPC
     /// status 3.
-    BadKeyHeader(HeaderName),
+    #[cfg(feature = "tower")]
+    BadKeyHeader(http::HeaderName),
     /// The key is longer than [`Key::MAX_TEXT`](super::Key::MAX_TEXT): 400, or gRPC status 3.
     KeyTooLong,
     /// The server did not say who is connected: 500, or gRPC status 13.
+    #[cfg(feature = "tower")]
     NoPeerAddress,
-    /// A rule chose a quota, and the limiter is a single bucket: 500, or gRPC status 13.
+    /// The call named a quota, and the limiter is a single bucket: 500, or gRPC status 13.
     NotKeyed,
+    /// The limiter is of your own making, and lacks this method of the trait: 500, or gRPC status 13.
+    Unsupported(&'static str),
 }
 
 impl From<Denied> for Refusal {
@@ -58,19 +61,24 @@ impl fmt::Display for Refusal {
         match self {
             Self::Denied(denied) => denied.fmt(f),
             Self::Outage(_) => f.write_str("the rate limiter is unavailable"),
+            #[cfg(feature = "tower")]
             Self::BadKeyHeader(name) => write!(f, "send the header {name} once, with a text value"),
             Self::KeyTooLong => {
                 write!(f, "the rate limit key is over the limit of {} bytes", MAX_KEY_TEXT)
             }
+            #[cfg(feature = "tower")]
             Self::NoPeerAddress => f.write_str(
                 "the rate limiter has no peer address. With axum, serve \
                  app.into_make_service_with_connect_info::<SocketAddr>(); with hyper, insert the \
                  peer's SocketAddr into each request's extensions; with tonic, enable tokenwell's \
                  feature tonic",
             ),
-            Self::NotKeyed => f.write_str(
-                "a rule chose a quota, but a TokenBucket has only one; use a KeyedLimiter",
-            ),
+            Self::Unsupported(method) => {
+                write!(f, "this limiter does not implement Limiter::{method}")
+            }
+            Self::NotKeyed => {
+                f.write_str("a quota was named, but a TokenBucket has only one; use a KeyedLimiter")
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
-//! Which bucket a request draws on.
+//! Which bucket of a [`Limiter`](super::Limiter) a call is about.
 
+use std::borrow::Cow;
 use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
@@ -7,8 +8,8 @@ use std::net::IpAddr;
 use super::address::Address;
 use super::refusal::{MAX_KEY_TEXT, Refusal};
 
-pub(super) const DEFAULT_RULE: &str = "default";
-pub(super) const DEFAULT_IPV6_PREFIX: u8 = 64;
+pub(crate) const DEFAULT_RULE: &str = "default";
+pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 64;
 
 /// The name of one bucket: an address or a text, within a rule.
 ///
@@ -16,7 +17,7 @@ pub(super) const DEFAULT_IPV6_PREFIX: u8 = 64;
 /// the key in Redis.
 ///
 /// ```
-/// use tokenwell::http::Key;
+/// use tokenwell::Key;
 ///
 /// assert_eq!(Key::ip("192.0.2.1".parse()?).to_string(), "default:ip:192.0.2.1");
 /// assert_eq!(Key::text("alice")?.in_rule("login").to_string(), "login:text:alice");
@@ -50,7 +51,7 @@ impl Key {
     /// least that many to choose from.
     ///
     /// ```
-    /// # use tokenwell::http::Key;
+    /// # use tokenwell::Key;
     /// assert_eq!(Key::ip("2001:db8::1".parse()?), Key::ip("2001:db8::2".parse()?));
     /// assert_eq!(Key::ip("::ffff:192.0.2.1".parse()?), Key::ip("192.0.2.1".parse()?));
     /// # Ok::<(), std::net::AddrParseError>(())
@@ -63,7 +64,7 @@ impl Key {
     /// [`Key::ip`] with IPv6 grouped by its first `ipv6_prefix` bits, of the 128 that it has.
     ///
     /// ```
-    /// # use tokenwell::http::Key;
+    /// # use tokenwell::Key;
     /// let key = Key::ip_with_prefix("2001:db8:1:2::3".parse()?, 48);
     /// assert_eq!(key.to_string(), "default:ip:2001:db8:1::/48");
     /// # Ok::<(), std::net::AddrParseError>(())
@@ -74,7 +75,7 @@ impl Key {
     }
 
     #[inline(always)]
-    pub(super) fn network(address: Address, ipv6_prefix: u8) -> Self {
+    pub(crate) fn network(address: Address, ipv6_prefix: u8) -> Self {
         let prefix = if address.is_ipv4() { 128 } else { ipv6_prefix.min(128) };
         Self::of(Owner::Network { address: address.network(prefix), prefix: prefix.into() })
     }
@@ -85,10 +86,10 @@ impl Key {
     /// [`Refusal::KeyTooLong`] past [`Key::MAX_TEXT`] bytes.
     ///
     /// ```
-    /// # use tokenwell::http::Key;
+    /// # use tokenwell::Key;
     /// assert_ne!(Key::text("alice")?, Key::text("Alice")?);
     /// assert!(Key::text(&"a".repeat(Key::MAX_TEXT + 1)).is_err());
-    /// # Ok::<(), tokenwell::http::Refusal>(())
+    /// # Ok::<(), tokenwell::Refusal>(())
     /// ```
     #[inline]
     pub fn text(text: &str) -> Result<Self, Refusal> {
@@ -152,5 +153,56 @@ impl fmt::Display for Key {
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Key").field(&self.to_string()).finish()
+    }
+}
+
+/// What can name a bucket of a [`Limiter`](super::Limiter): text, an address, or a [`Key`].
+///
+/// ```
+/// use tokenwell::{AsKey, Key};
+///
+/// assert_eq!(*"alice".as_key()?, Key::text("alice")?);
+/// # Ok::<(), tokenwell::Refusal>(())
+/// ```
+pub trait AsKey: Sync {
+    /// The key.
+    ///
+    /// # Errors
+    /// As for [`Key::text`].
+    fn as_key(&self) -> Result<Cow<'_, Key>, Refusal>;
+}
+
+impl AsKey for Key {
+    #[inline]
+    fn as_key(&self) -> Result<Cow<'_, Key>, Refusal> {
+        Ok(Cow::Borrowed(self))
+    }
+}
+
+impl AsKey for str {
+    #[inline]
+    fn as_key(&self) -> Result<Cow<'_, Key>, Refusal> {
+        Key::text(self).map(Cow::Owned)
+    }
+}
+
+impl AsKey for String {
+    #[inline]
+    fn as_key(&self) -> Result<Cow<'_, Key>, Refusal> {
+        self.as_str().as_key()
+    }
+}
+
+impl AsKey for IpAddr {
+    #[inline]
+    fn as_key(&self) -> Result<Cow<'_, Key>, Refusal> {
+        Ok(Cow::Owned(Key::ip(*self)))
+    }
+}
+
+impl<Q: AsKey + ?Sized> AsKey for &Q {
+    #[inline]
+    fn as_key(&self) -> Result<Cow<'_, Key>, Refusal> {
+        Q::as_key(self)
     }
 }

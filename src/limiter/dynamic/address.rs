@@ -1,11 +1,11 @@
-//! An IP address as the layer carries it.
+//! An IP address as keys and the HTTP layer carry it.
 
 use std::net::{IpAddr, Ipv6Addr};
 
 /// The bits of an IPv6 address, or of the mapped form of an IPv4 one, so that each address has one
 /// value. These are two whole words: `IpAddr` is 17 unaligned bytes, and each copy of one stalls.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Address(u64, u64);
+pub(crate) struct Address(u64, u64);
 
 impl Address {
     #[inline]
@@ -14,24 +14,24 @@ impl Address {
     }
 
     #[inline]
-    pub(super) fn bits(self) -> u128 {
+    pub(crate) fn bits(self) -> u128 {
         u128::from(self.0) << 64 | u128::from(self.1)
     }
 
     /// The address, unmapped.
     #[inline]
-    pub(super) fn ip(self) -> IpAddr {
+    pub(crate) fn ip(self) -> IpAddr {
         Ipv6Addr::from(self.bits()).to_canonical()
     }
 
     #[inline]
-    pub(super) fn is_ipv4(self) -> bool {
+    pub(crate) fn is_ipv4(self) -> bool {
         self.bits() >> 32 == 0xffff
     }
 
     /// The first `prefix` bits, and zeros.
     #[inline]
-    pub(super) fn network(self, prefix: u8) -> Self {
+    pub(crate) fn network(self, prefix: u8) -> Self {
         Self::from_bits(self.bits() & !u128::MAX.unbounded_shr(prefix.into()))
     }
 }

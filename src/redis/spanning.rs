@@ -1,0 +1,80 @@
+//! Taking from limits that no one script run can reach, so that what was taken can be given back.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use super::client::Client;
+use super::error::Error;
+use super::level::Carried;
+use super::script::{Instruction, Op, Report, Verb};
+
+/// One script run's share of a request.
+pub(super) struct Leg {
+    pub(super) client: Arc<Client>,
+    /// One instruction for each of `limits`, or a gate for each and then a commit for each.
+    pub(super) call: Arc<[Instruction]>,
+    pub(super) limits: usize,
+}
+
+impl Leg {
+    /// A report for each limit. If one of them has refused, none has been charged.
+    pub(super) async fn run(&self) -> Result<Vec<Report>, Error> {
+        let mut reports = self.client.run(self.call.clone()).await?;
+        if is_grant(&reports[..self.limits]) {
+            reports.drain(..reports.len() - self.limits);
+        }
+        reports.truncate(self.limits);
+        Ok(reports)
+    }
+}
+
+fn is_grant(reports: &[Report]) -> bool {
+    reports.iter().all(|report| report.got > 0)
+}
+
+/// The calls that give back what some legs took. Dropping it sends them.
+pub(super) struct Receipt(Vec<(Arc<Client>, Arc<[Instruction]>)>);
+
+impl Receipt {
+    pub(super) fn keep(mut self) {
+        self.0.clear();
+    }
+
+    pub(super) async fn give_back(mut self) {
+        join_all(self.send()).await;
+    }
+
+    /// If a call fails, its tokens are lost until they refill. None is ever minted.
+    fn send(&mut self) -> Vec<tokio::task::JoinHandle<()>> {
+        self.0.drain(..).filter_map(|(client, call)| client.send_later(call, drop)).collect()
+    }
+}
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        self.send();
+    }
+}
+
+/// Runs every leg at once. Spawn it, so that a caller who goes away cannot leave some of them taken.
+pub(super) async fn take(legs: Vec<Leg>) -> (Vec<Result<Vec<Report>, Error>>, Receipt) {
+    let results = join_all(legs.iter().map(Leg::run)).await;
+    let mut receipt = Receipt(Vec::new());
+    for (leg, reports) in legs.into_iter().zip(&results) {
+        if let Some(reports) = reports.as_ref().ok().filter(|reports| is_grant(reports)) {
+            receipt.0.push((leg.client, leg.call.iter().zip(reports).map(undo).collect()));
+        }
+    }
+    (results, receipt)
+}
+
+fn undo((taken, report): (&Instruction, &Report)) -> Instruction {
+    let full_at = report.now + report.level.plus(taken.op.amount as u64).room_for();
+    let op = Op { verb: Verb::Undo, amount: taken.op.amount, keep: full_at as f64 };
+    Instruction {
+        key: taken.key.clone(),
+        quota: Carried::own(report.level.terms).only_if_idle(),
+        op,
+    }
+}
