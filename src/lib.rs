@@ -20,6 +20,7 @@
 //! | One thing, in one process | [`TokenBucket`] | |
 //! | Each user, API key or address | `KeyedLimiter` | `keyed` |
 //! | One thing, at tens of millions of calls a second on many cores | [`ShardedBucket`] | |
+//! | Each connection or flow, in 8 bytes, with the time passed in | [`BareBucket`] | |
 //! | One request against several limits | [`AllOf`] | |
 //! | Bytes through a reader or writer | [`io`] | |
 //! | The same program in memory or on Redis | `Store`, `Limiter` | `keyed` and `tokio` |
@@ -27,24 +28,32 @@
 //! | HTTP or gRPC requests, in or out | `http::RateLimitLayer`, `http::WaitLayer` | `tower` |
 //!
 //! # Features
-//! None is on by default.
+//! Only `std` is on by default.
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `std` | All but [`BareBucket`], [`Quota`] and the verdicts, which build as `no_std` with no allocator |
 //! | `keyed` | `KeyedLimiter` |
 //! | `tokio` | `acquire` and the other async waits, `io::AsyncThrottled`, `TokioClock`; with `keyed`, `Store` and `Limiter` |
-//! | `serde` | `Serialize` and `Deserialize` for `Quota` and `SavedKey` |
+//! | `serde` | `Serialize` and `Deserialize` for `Quota`, `SavedBucket` and `SavedKey` |
 //! | `redis` | The module `redis`, with `keyed` and `tokio` |
 //! | `redis-tls` | `rediss://` URLs |
 //! | `tower` | The module `http`, with `keyed` and `tokio` |
 //! | `tonic` | The peer address of tonic's servers, for `http` |
+#![cfg_attr(not(feature = "std"), no_std)]
+// Without `std`, the parts of the core that only waiters and keys use are left over.
+#![cfg_attr(not(feature = "std"), allow(dead_code))]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+#[cfg(feature = "std")]
 mod clock;
 #[cfg(feature = "tower")]
 pub mod http;
+#[cfg(feature = "std")]
 pub mod io;
+#[cfg(feature = "std")]
 mod limiter;
+#[cfg(feature = "std")]
 mod local;
 mod quota;
 #[cfg(feature = "redis")]
@@ -53,25 +62,31 @@ pub mod redis;
 mod store;
 mod sync;
 mod verdict;
+#[cfg(feature = "std")]
 mod wait;
 mod word;
 
 #[cfg(feature = "tokio")]
 pub use clock::TokioClock;
+#[cfg(feature = "std")]
 pub use clock::{Clock, DefaultClock, ManualClock, StdClock};
+#[cfg(feature = "std")]
 pub use limiter::AllOf;
 #[cfg(all(feature = "keyed", feature = "tokio"))]
 pub use limiter::dynamic::{
     Adjustment, Answer, AnyCost, AsKey, Key, Limiter, LimiterBucket, LimiterCost, Permit, Refusal,
 };
 #[cfg(feature = "keyed")]
-pub use local::keyed::{BorrowedKey, KeyBucket, KeyedLimiter, OwnedKey, RestoreError, SavedKey};
-pub use local::{Bucket, Cost, ShardedBucket, TokenBucket};
+pub use local::keyed::{BorrowedKey, KeyBucket, KeyedLimiter, OwnedKey, SavedKey};
+#[cfg(feature = "std")]
+pub use local::{Bucket, Cost, SavedBucket, ShardedBucket, TokenBucket};
 pub use quota::{Quota, QuotaError};
 #[cfg(all(feature = "keyed", feature = "tokio"))]
 pub use store::{Store, StoreError};
 pub use verdict::{Denied, Granted, Reason};
+#[cfg(feature = "std")]
 pub use wait::Wait;
+pub use word::{BareBucket, RestoreError};
 
 /// Runs the snippets in the README and in `docs`.
 #[cfg(all(doctest, feature = "redis", feature = "tower"))]

@@ -1,7 +1,7 @@
 //! What a limiter answers: [`Granted`] or [`Denied`].
 
-use std::fmt;
-use std::time::Duration;
+use core::fmt;
+use core::time::Duration;
 
 use crate::quota::Pace;
 
@@ -247,7 +247,7 @@ impl fmt::Display for Denied {
     }
 }
 
-impl std::error::Error for Denied {}
+impl core::error::Error for Denied {}
 
 impl fmt::Debug for Granted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -25,10 +25,12 @@ fn decisions_allocate_nothing() {
         let _ = keyed.bucket_with("tiered", tier).try_acquire(1);
         let _ = AllOf::new([bucket.cost(1), keyed.bucket("known").cost(1)]).try_acquire();
         let _ = AllOf::new(["known", "tiered"].map(|key| keyed.bucket(key).cost(1))).try_acquire();
+        keyed.try_acquire_each([("known", 1), ("tiered", 1)].into_iter().cycle().take(70), drop);
         bucket.refund(1);
         assert!(pin!(bucket.acquire(1)).poll(&mut Context::from_waker(Waker::noop())).is_ready());
     };
-    decide();
+    // A thread's first few grants find it a stock.
+    (0..20).for_each(|_| decide());
     let before = HEAP.total_allocated();
     (0..10_000).for_each(|_| decide());
     assert_eq!(HEAP.total_allocated(), before);

@@ -120,3 +120,36 @@ fn take_against_an_upgrade() {
         assert_eq!(whole(limiter.bucket(&0).available()), 7);
     });
 }
+
+/// How many of a batch of takes on key 0 are granted.
+fn batch(limiter: &Limiter, takes: usize) -> usize {
+    let mut granted = 0;
+    limiter
+        .try_acquire_each(vec![(&0, 1); takes], |verdict| granted += usize::from(verdict.is_ok()));
+    granted
+}
+
+#[test]
+fn no_false_refusal_in_a_batch() {
+    model(|| {
+        let clock = Ticking::wide();
+        let limiter = limiter(&clock);
+        limiter.bucket(&0).charge(1);
+        // It is full again, and too briefly to be dropped.
+        limiter.bucket(&0).refund(1);
+        let other = spawn(&limiter, |limiter| limiter.try_acquire(&0, 2).is_ok());
+        assert_eq!((batch(&limiter, 2), other.join().unwrap()), (2, true));
+    });
+}
+
+#[test]
+fn batch_against_resize() {
+    model(|| {
+        let limiter = limiter(&Ticking::wide());
+        (0..6).for_each(|key| limiter.bucket(&key).charge(1));
+        let other = spawn(&limiter, |limiter| limiter.bucket(&6).charge(1));
+        assert_eq!(batch(&limiter, 2), 2);
+        other.join().unwrap();
+        assert_eq!(whole(limiter.bucket(&0).available()), 1);
+    });
+}

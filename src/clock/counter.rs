@@ -5,7 +5,7 @@
 //! up. That one step corrects calibration error, drift, and a counter that was reset.
 
 use std::fmt;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use crossbeam_utils::CachePadded;
@@ -39,26 +39,37 @@ const HEADROOM: u32 = if cfg!(target_arch = "x86_64") { 0 } else { 10 };
 /// assert!(clock.now_nanos() - start > 1_000_000);
 /// ```
 #[derive(Clone, Copy)]
-pub struct DefaultClock(Option<&'static Counter>);
+pub struct DefaultClock(());
+
+/// `None` where the counter is not to be trusted.
+static COUNTER: OnceLock<Option<CachePadded<Counter>>> = OnceLock::new();
 
 impl DefaultClock {
+    /// A handle whose first reading calibrates the counter, unless that has been done.
+    pub(crate) const UNCALIBRATED: Self = Self(());
+
     /// A handle to the process's clock.
     pub fn new() -> Self {
-        static COUNTER: LazyLock<Option<CachePadded<Counter>>> = LazyLock::new(|| {
-            let source = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
-            let trusted = std::fs::read_to_string(source).is_ok_and(|name| is_counter(&name));
-            trusted.then(Counter::new)?.map(CachePadded::new)
-        });
-        Self(COUNTER.as_deref())
+        counter();
+        Self(())
     }
 
     #[cold]
     fn sync(self) -> u64 {
-        match self.0 {
+        match counter() {
             Some(counter) => counter.anchor.sync(&StdClock, || counter.read()),
             None => StdClock.now_nanos(),
         }
     }
+}
+
+fn counter() -> Option<&'static Counter> {
+    let calibrate = || {
+        let source = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
+        let trusted = std::fs::read_to_string(source).is_ok_and(|name| is_counter(&name));
+        trusted.then(Counter::new)?.map(CachePadded::new)
+    };
+    COUNTER.get_or_init(calibrate).as_deref()
 }
 
 /// Whether Linux's clock source is the counter that quanta reads. The kernel has then checked that
@@ -75,21 +86,24 @@ impl Default for DefaultClock {
 
 impl fmt::Debug for DefaultClock {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DefaultClock").field("counter", &self.0.is_some()).finish()
+        f.debug_struct("DefaultClock").field("counter", &counter().is_some()).finish()
     }
 }
 
 impl Clock for DefaultClock {
     #[inline(always)]
     fn now_nanos(&self) -> u64 {
-        let quick = self.0.and_then(|counter| counter.anchor.read(counter.read()));
+        let quick = COUNTER
+            .get()
+            .and_then(Option::as_ref)
+            .and_then(|counter| counter.anchor.read(counter.read()));
         quick.unwrap_or_else(|| self.sync())
     }
 
     /// The OS orders its own reading after earlier loads, and the counter is never far from it.
     fn now_nanos_ordered(&self) -> u64 {
         let os = StdClock.now_nanos();
-        self.0.map_or(os, |_| os.max(self.now_nanos()))
+        counter().map_or(os, |_| os.max(self.now_nanos()))
     }
 }
 

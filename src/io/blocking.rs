@@ -65,8 +65,7 @@ impl<T, C: Clock> Throttled<T, C> {
 impl<T, C: Clock> Throttled<T, C> {
     /// `len`, or the capacity if that is less.
     pub(super) fn fitting(&self, len: usize) -> usize {
-        let TokenBucket { state, clock, .. } = &*self.bucket;
-        let scale = state.update(clock, |balance| Step::Keep(balance.scale));
+        let scale = self.bucket.update(|balance| Step::Keep(balance.scale));
         if scale.is_unlimited() { len } else { len.min(scale.capacity.try_into().unwrap_or(len)) }
     }
 

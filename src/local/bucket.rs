@@ -10,10 +10,10 @@ use super::storage::{Access, Storage};
 use super::verbs;
 use crate::clock::{Clock, DefaultClock};
 use crate::quota::Quota;
-use crate::sync::{Mutex, lock};
+use crate::sync::{Mutex, const_fn, lock};
 use crate::verdict::{Denied, Granted};
 use crate::wait::{BucketRef, BucketState, DEFAULT_MAX_WAITERS, NEVER_RETIRED, Outcome, Pinned};
-use crate::word::Balance;
+use crate::word::{Balance, Step, Word};
 
 /// An exact, lock-free token bucket. It starts full, and refills without a thread or a timer.
 ///
@@ -62,6 +62,23 @@ impl TokenBucket {
     pub fn new(quota: Quota) -> Self {
         Self::with_clock(quota, DefaultClock::new())
     }
+
+    const_fn! {
+        /// The same at compile time, for a `static`. If no other limiter has been made, its first call
+        /// calibrates the [`DefaultClock`].
+        ///
+        /// ```
+        /// # use tokenwell::{Quota, TokenBucket};
+        /// static LOGS: TokenBucket = TokenBucket::const_new(Quota::expect(Quota::per_minute(5)));
+        /// assert_eq!(LOGS.try_acquire_up_to(9), 5);
+        /// ```
+        pub fn const_new(quota: Quota) -> Self {
+            // It has been full since the default clock's origin, which is in this process's life.
+            let full = Word::new(0, quota.scale.full(), 0);
+            let state = CachePadded::new(BucketState::new(full, quota.scale, DEFAULT_MAX_WAITERS));
+            Self { clock: DefaultClock::UNCALIBRATED, state, quota: Mutex::new(quota) }
+        }
+    }
 }
 
 impl<C: Clock> TokenBucket<C> {
@@ -92,10 +109,7 @@ impl<C: Clock> TokenBucket<C> {
         let mut current = lock(&self.quota);
         let old = std::mem::replace(&mut *current, quota);
         if old != quota {
-            // No capacity is above this peak, so none adds to the balance.
-            let convert = |balance: Balance, generation| {
-                balance.convert(generation, quota, old.window() > 0, u64::MAX)
-            };
+            let convert = |balance: Balance, generation| balance.keep_under(generation, old, quota);
             self.state.rescale(&self.clock, quota.scale, convert);
             drop(current);
             self.state.review_waiters(&self.clock);
@@ -271,6 +285,12 @@ impl<C: Clock> TokenBucket<C> {
     #[inline]
     pub fn cost(&self, n: u64) -> Cost<'_> {
         Cost::new(self, n)
+    }
+
+    /// Runs `verb` with no regard for waiters or a pause.
+    #[inline(always)]
+    pub(crate) fn update<T>(&self, verb: impl Fn(Balance) -> Step<T>) -> T {
+        self.state.bucket_ref().update(&self.clock, verb).expect(NEVER_RETIRED).0
     }
 }
 

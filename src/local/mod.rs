@@ -9,8 +9,10 @@ mod cost;
 mod generic;
 #[cfg(feature = "keyed")]
 pub(crate) mod keyed;
+mod saved;
 mod sharded;
 mod storage;
+mod thread_index;
 pub(crate) mod verbs;
 pub(crate) mod waiting;
 
@@ -18,4 +20,5 @@ pub use bucket::TokenBucket;
 pub use cost::Cost;
 pub(crate) use cost::{AnyBucket, Tally};
 pub use generic::Bucket;
+pub use saved::SavedBucket;
 pub use sharded::ShardedBucket;

@@ -1,7 +1,7 @@
 //! [`Quota`], its constructors and the limits that they check.
 
-use std::hash::{Hash, Hasher};
-use std::time::Duration;
+use core::hash::{Hash, Hasher};
+use core::time::Duration;
 
 use super::error::{Cause, QuotaError};
 use super::fraction;
@@ -25,7 +25,7 @@ const MAX_REFILL_YEARS: u128 = 10;
 /// Two quotas are equal if buckets behave alike under them, however they were written.
 ///
 /// # As text
-/// A quota parses from text in any letter case and spacing, prints back as text, and with the
+/// With `std`, a quota parses from text in any letter case and spacing, prints back as text, and with the
 /// feature `serde` is stored as that text. Without a `burst`, the capacity is the count, rounded
 /// down to at least 1.
 ///
@@ -78,7 +78,7 @@ impl Quota {
     pub fn new(capacity: u64, tokens_per_second: f64) -> Result<Self, QuotaError> {
         // Wider than the limits, which `build` checks exactly, and narrow enough for `simplest`.
         if !(1e-8..1e13).contains(&tokens_per_second) {
-            return Err(Cause::Rate(tokens_per_second).into());
+            return Err(QuotaError(Cause::Rate(tokens_per_second)));
         }
         let (tokens, seconds) = fraction::simplest(tokens_per_second);
         let decimal = (0..=9).find_map(|decimals| {
@@ -102,7 +102,7 @@ impl Quota {
     /// assert_eq!(Quota::per(50, Duration::from_secs(10))?.tokens_per_second(), 5.0);
     /// # Ok::<(), tokenwell::QuotaError>(())
     /// ```
-    pub fn per(tokens: u64, period: Duration) -> Result<Self, QuotaError> {
+    pub const fn per(tokens: u64, period: Duration) -> Result<Self, QuotaError> {
         Written { count: tokens, decimals: 0, period, hard: false }.build(tokens)
     }
 
@@ -111,7 +111,7 @@ impl Quota {
     /// ```
     /// assert_eq!(tokenwell::Quota::per_second(100), "100/s".parse());
     /// ```
-    pub fn per_second(tokens: u64) -> Result<Self, QuotaError> {
+    pub const fn per_second(tokens: u64) -> Result<Self, QuotaError> {
         Self::per(tokens, Duration::from_secs(1))
     }
 
@@ -120,7 +120,7 @@ impl Quota {
     /// ```
     /// assert_eq!(tokenwell::Quota::per_minute(100), "100/min".parse());
     /// ```
-    pub fn per_minute(tokens: u64) -> Result<Self, QuotaError> {
+    pub const fn per_minute(tokens: u64) -> Result<Self, QuotaError> {
         Self::per(tokens, Duration::from_secs(60))
     }
 
@@ -129,7 +129,7 @@ impl Quota {
     /// ```
     /// assert_eq!(tokenwell::Quota::per_hour(100), "100/h".parse());
     /// ```
-    pub fn per_hour(tokens: u64) -> Result<Self, QuotaError> {
+    pub const fn per_hour(tokens: u64) -> Result<Self, QuotaError> {
         Self::per(tokens, Duration::from_secs(3600))
     }
 
@@ -138,7 +138,7 @@ impl Quota {
     /// ```
     /// assert_eq!(tokenwell::Quota::per_day(100), "100/day".parse());
     /// ```
-    pub fn per_day(tokens: u64) -> Result<Self, QuotaError> {
+    pub const fn per_day(tokens: u64) -> Result<Self, QuotaError> {
         Self::per(tokens, Duration::from_secs(86_400))
     }
 
@@ -161,8 +161,32 @@ impl Quota {
     /// assert!(100.0 + quota.tokens_per_second() * 60.0 < 6000.0);
     /// # Ok::<(), tokenwell::QuotaError>(())
     /// ```
-    pub fn at_most(limit: u64, window: Duration, burst: u64) -> Result<Self, QuotaError> {
+    pub const fn at_most(limit: u64, window: Duration, burst: u64) -> Result<Self, QuotaError> {
         Written { count: limit, decimals: 0, period: window, hard: true }.build(burst)
+    }
+
+    /// The quota in `result`, for a `const` or a `static`, where `?` and `unwrap` are not allowed.
+    /// Every constructor but [`new`](Self::new) can run at compile time.
+    ///
+    /// # Panics
+    /// If `result` is an error. In a `const` that fails the build.
+    ///
+    /// ```
+    /// # use tokenwell::Quota;
+    /// const LOGIN: Quota = Quota::expect(Quota::per_minute(5));
+    /// const BURSTY: Quota = Quota::expect(LOGIN.with_capacity(20));
+    /// assert_eq!(BURSTY.to_string(), "5/min burst 20");
+    /// ```
+    ///
+    /// ```compile_fail,E0080
+    /// const NONE: tokenwell::Quota = tokenwell::Quota::expect(tokenwell::Quota::per_minute(0));
+    /// ```
+    #[track_caller]
+    pub const fn expect(result: Result<Self, QuotaError>) -> Self {
+        match result {
+            Ok(quota) => quota,
+            Err(error) => panic!("{}", error.0.rule()),
+        }
     }
 
     /// A quota that grants every request.
@@ -187,7 +211,7 @@ impl Quota {
     /// assert_eq!(Quota::per_second(10)?.with_capacity(15), Quota::new(15, 10.0));
     /// # Ok::<(), tokenwell::QuotaError>(())
     /// ```
-    pub fn with_capacity(self, capacity: u64) -> Result<Self, QuotaError> {
+    pub const fn with_capacity(self, capacity: u64) -> Result<Self, QuotaError> {
         if self.is_unlimited() { Ok(self) } else { self.written.build(capacity) }
     }
 
@@ -198,7 +222,7 @@ impl Quota {
     /// # Ok::<(), tokenwell::QuotaError>(())
     /// ```
     #[inline]
-    pub fn capacity(&self) -> u64 {
+    pub const fn capacity(&self) -> u64 {
         if self.is_unlimited() { u64::MAX } else { self.scale.capacity }
     }
 
@@ -218,7 +242,7 @@ impl Quota {
     /// assert!(tokenwell::Quota::unlimited().is_unlimited());
     /// ```
     #[inline]
-    pub fn is_unlimited(&self) -> bool {
+    pub const fn is_unlimited(&self) -> bool {
         self.scale.is_unlimited()
     }
 
@@ -236,7 +260,7 @@ impl Quota {
     }
 }
 
-fn per_second(tokens: u64, nanos: u128) -> f64 {
+const fn per_second(tokens: u64, nanos: u128) -> f64 {
     match nanos % 1_000_000_000 {
         0 => tokens as f64 / (nanos / 1_000_000_000) as f64,
         _ => tokens as f64 * 1e9 / nanos as f64,
@@ -244,33 +268,33 @@ fn per_second(tokens: u64, nanos: u128) -> f64 {
 }
 
 impl Written {
-    fn ratio(self, capacity: u64) -> (u64, u128) {
+    const fn ratio(self, capacity: u64) -> (u64, u128) {
         let nanos = self.period.as_nanos();
         if self.hard {
-            (self.count - capacity, nanos + u128::from(TIMER_SLACK))
+            (self.count - capacity, nanos + TIMER_SLACK as u128)
         } else {
-            (self.count, nanos.saturating_mul(10u128.pow(self.decimals.into())))
+            (self.count, nanos.saturating_mul(10u128.pow(self.decimals as u32)))
         }
     }
 
     /// Checks every limit. All constructors end here.
-    pub(super) fn build(self, capacity: u64) -> Result<Quota, QuotaError> {
+    pub(super) const fn build(self, capacity: u64) -> Result<Quota, QuotaError> {
         if self.period.is_zero() {
-            return Err(Cause::ZeroPeriod.into());
+            return Err(QuotaError(Cause::ZeroPeriod));
         } else if self.count == 0 {
-            return Err(Cause::Rate(0.0).into());
+            return Err(QuotaError(Cause::Rate(0.0)));
         } else if self.hard && capacity >= self.count {
-            return Err(Cause::Burst { burst: capacity, limit: self.count }.into());
+            return Err(QuotaError(Cause::Burst { burst: capacity, limit: self.count }));
         }
         let (tokens, nanos) = self.ratio(capacity);
-        let yearly = u128::from(tokens) * u128::from(YEAR);
-        if nanos > yearly || u128::from(tokens).div_ceil(MAX_TOKENS_PER_NANO) > nanos {
-            Err(Cause::Rate(per_second(tokens, nanos)).into())
-        } else if !(1..=MAX_CAPACITY).contains(&capacity) {
-            Err(Cause::Capacity(capacity).into())
-        } else if nanos > MAX_REFILL_YEARS * yearly / u128::from(capacity) {
+        let yearly = (tokens as u128) * (YEAR as u128);
+        if nanos > yearly || (tokens as u128).div_ceil(MAX_TOKENS_PER_NANO) > nanos {
+            Err(QuotaError(Cause::Rate(per_second(tokens, nanos))))
+        } else if capacity == 0 || capacity > MAX_CAPACITY {
+            Err(QuotaError(Cause::Capacity(capacity)))
+        } else if nanos > MAX_REFILL_YEARS * yearly / (capacity as u128) {
             let years = capacity as f64 * nanos as f64 / yearly as f64;
-            Err(Cause::SlowRefill { capacity, years }.into())
+            Err(QuotaError(Cause::SlowRefill { capacity, years }))
         } else {
             Ok(Quota { scale: Scale::new(capacity, tokens, nanos), written: self })
         }

@@ -1,53 +1,142 @@
 //! Why a quota was not accepted.
 
-use std::fmt;
+use core::fmt;
+
+#[cfg(feature = "std")]
+use arrayvec::ArrayString;
 
 /// A quota that is out of range, or text that is not a quota. The message names the value and the
-/// limit.
+/// limit. It owns no memory, so a `const` can match on it.
 ///
 /// ```
 /// let error = tokenwell::Quota::new(0, 1.0).unwrap_err();
 /// assert_eq!(error.to_string(), "invalid quota: the capacity is 0, but must be from 1 to 10^15");
 /// ```
-#[derive(Clone, PartialEq, Eq)]
-pub struct QuotaError(Box<str>);
+#[derive(Clone, Copy)]
+pub struct QuotaError(pub(super) Cause);
 
+#[derive(Clone, Copy)]
 pub(super) enum Cause {
     Rate(f64),
     Capacity(u64),
     ZeroPeriod,
-    SlowRefill { capacity: u64, years: f64 },
-    Burst { burst: u64, limit: u64 },
-    Text(String),
+    SlowRefill {
+        capacity: u64,
+        years: f64,
+    },
+    Burst {
+        burst: u64,
+        limit: u64,
+    },
+    #[cfg(feature = "std")]
+    LongText {
+        bytes: usize,
+        most: usize,
+    },
+    #[cfg(feature = "std")]
+    Text(Excerpt<56>, Typo),
 }
 
-impl From<Cause> for QuotaError {
-    #[cold]
-    fn from(cause: Cause) -> Self {
-        let cause = match cause {
-            Cause::Rate(rate) => {
-                let fault = match rate {
-                    _ if rate.is_nan() => "not a number (NaN)".into(),
-                    _ if rate < 0.0 => format!("negative ({rate:?} a second)"),
-                    0.0 => "zero".into(),
-                    f64::INFINITY => "infinite (for no limit, use \"unlimited\")".into(),
-                    _ => format!("{rate:?} a second"),
-                };
-                format!("the rate is {fault}, but must be from 1 token a year to 10^12 a second")
+/// What is wrong with a text. A number is named as in "the count".
+#[cfg(feature = "std")]
+#[derive(Clone, Copy)]
+pub(super) enum Typo {
+    Plain(&'static str),
+    Number(&'static str, &'static str),
+    Expected(&'static str, Excerpt<28>),
+    Ambiguous(Excerpt<28>),
+}
+
+/// The start of a text, in up to `N` bytes.
+#[cfg(feature = "std")]
+#[derive(Clone, Copy)]
+pub(super) struct Excerpt<const N: usize>(ArrayString<N>);
+
+#[cfg(feature = "std")]
+impl<const N: usize> Excerpt<N> {
+    pub(super) fn of(text: &str) -> Self {
+        Self(ArrayString::from(text).unwrap_or_else(|_| {
+            let mut start = ArrayString::new();
+            start.push_str(
+                &text[..(0..=N - 3).rfind(|end| text.is_char_boundary(*end)).unwrap_or(0)],
+            );
+            start.push_str("...");
+            start
+        }))
+    }
+}
+
+impl Cause {
+    /// The rule that was broken, without the values, which a panic at compile time cannot print.
+    pub(super) const fn rule(self) -> &'static str {
+        match self {
+            Self::Rate(_) => {
+                "invalid quota: the rate must be from 1 token a year to 10^12 a second"
             }
-            Cause::Capacity(capacity) => {
-                format!("the capacity is {capacity}, but must be from 1 to 10^15")
+            Self::Capacity(_) => "invalid quota: the capacity must be from 1 to 10^15",
+            Self::ZeroPeriod => "invalid quota: the period must be at least 1 ns",
+            Self::SlowRefill { .. } => {
+                "invalid quota: the capacity must refill in at most 10 years"
             }
-            Cause::ZeroPeriod => "the period is zero, but must be at least 1 ns".into(),
-            Cause::SlowRefill { capacity, years } => format!(
+            Self::Burst { .. } => "invalid quota: the burst must be below the hard limit",
+            #[cfg(feature = "std")]
+            Self::LongText { .. } | Self::Text(..) => "invalid quota: the text is not a quota",
+        }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Rate(rate) => {
+                f.write_str("the rate is ")?;
+                match rate {
+                    _ if rate.is_nan() => f.write_str("not a number (NaN)"),
+                    _ if rate < 0.0 => write!(f, "negative ({rate:?} a second)"),
+                    0.0 => f.write_str("zero"),
+                    f64::INFINITY => f.write_str("infinite (for no limit, use \"unlimited\")"),
+                    _ => write!(f, "{rate:?} a second"),
+                }?;
+                f.write_str(", but must be from 1 token a year to 10^12 a second")
+            }
+            Self::Capacity(capacity) => {
+                write!(f, "the capacity is {capacity}, but must be from 1 to 10^15")
+            }
+            Self::ZeroPeriod => f.write_str("the period is zero, but must be at least 1 ns"),
+            Self::SlowRefill { capacity, years } => write!(
+                f,
                 "a capacity of {capacity} takes {years} years to refill, but may take at most 10"
             ),
-            Cause::Burst { burst, limit } => format!(
+            Self::Burst { burst, limit } => write!(
+                f,
                 "the burst is {burst}, but must be below the hard limit of {limit} to leave room for refill"
             ),
-            Cause::Text(cause) => cause,
-        };
-        Self(cause.into())
+            #[cfg(feature = "std")]
+            Self::LongText { bytes, most } => {
+                write!(f, "the text is {bytes} bytes long, but may be at most {most}")
+            }
+            #[cfg(feature = "std")]
+            Self::Text(Excerpt(text), typo) => write!(f, "in {text:?}, {typo}"),
+        }
+    }
+}
+
+#[cfg(feature = "std")]
+impl fmt::Display for Typo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plain(fault) => f.write_str(fault),
+            Self::Number(what, fault) => write!(f, "{what} {fault}"),
+            Self::Expected(what, Excerpt(found)) if found.is_empty() => {
+                write!(f, "expected {what}, but the text ends")
+            }
+            Self::Expected(what, Excerpt(found)) => {
+                write!(f, "expected {what}, but found {found:?}")
+            }
+            Self::Ambiguous(Excerpt(number)) => {
+                write!(f, "the number {number:?} is ambiguous; write it as in \"1500\" or \"1.5\"")
+            }
+        }
     }
 }
 
@@ -64,4 +153,18 @@ impl fmt::Debug for QuotaError {
     }
 }
 
-impl std::error::Error for QuotaError {}
+/// Errors are equal if their messages are.
+impl PartialEq for QuotaError {
+    fn eq(&self, other: &Self) -> bool {
+        let message = |error: &Self| {
+            let mut text = arrayvec::ArrayString::<768>::new();
+            let _ = fmt::Write::write_fmt(&mut text, format_args!("{error}"));
+            text
+        };
+        message(self) == message(other)
+    }
+}
+
+impl Eq for QuotaError {}
+
+impl core::error::Error for QuotaError {}

@@ -3,10 +3,13 @@
 mod definition;
 mod error;
 mod fraction;
+#[cfg(feature = "std")]
 mod parse;
 mod print;
 mod scale;
 
 pub use definition::Quota;
 pub use error::QuotaError;
-pub(crate) use scale::{Pace, Scale, TIMER_SLACK, YEAR};
+#[cfg(feature = "std")]
+pub(crate) use scale::TIMER_SLACK;
+pub(crate) use scale::{Pace, Scale, YEAR};

@@ -9,24 +9,12 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::definition::{Quota, Written};
-use super::error::{Cause, QuotaError};
-use super::scale::YEAR;
+use super::error::{Cause, Excerpt, QuotaError, Typo};
+use super::print::{SECOND, UNITS};
 
 const MAX_TEXT: usize = 200;
-const SECOND: u128 = 1_000_000_000;
+const TOO_LONG: Typo = Typo::Plain("the period is too long");
 
-/// Nanoseconds and names, shortest unit first. The first name is the one that is printed.
-pub(super) const UNITS: [(u128, &[&str]); 9] = [
-    (1, &["ns", "nsec", "nanosecond"]),
-    (1000, &["us", "µs", "μs", "usec", "microsecond"]),
-    (1_000_000, &["ms", "msec", "milli", "millisecond"]),
-    (SECOND, &["s", "sec", "second"]),
-    (60 * SECOND, &["min", "m", "minute"]),
-    (3600 * SECOND, &["h", "hr", "hour"]),
-    (86_400 * SECOND, &["d", "day"]),
-    (604_800 * SECOND, &["w", "wk", "week"]),
-    (YEAR as u128, &["y", "yr", "year"]),
-];
 const HARD: &[&str] = &["at most", "never more than", "no more than", "maximum", "max"];
 const NOUNS: &[&str] =
     &["r", "req", "request", "token", "call", "op", "order", "message", "byte", "time", "weight"];
@@ -42,17 +30,16 @@ impl FromStr for Quota {
 
     fn from_str(text: &str) -> Result<Self, QuotaError> {
         if text.len() > MAX_TEXT {
-            let cause =
-                format!("the text is {} bytes long, but may be at most {MAX_TEXT}", text.len());
-            return Err(Cause::Text(cause).into());
+            return Err(QuotaError(Cause::LongText { bytes: text.len(), most: MAX_TEXT }));
         }
         let words = text.trim_start_matches('\u{feff}').split_whitespace().collect::<Vec<_>>();
         let plain = words.join(" ").to_lowercase();
         if matches!(&*plain, "unlimited" | "no limit") {
             return Ok(Self::unlimited());
         }
-        let (written, capacity) =
-            Reader(&plain).quota().map_err(|cause| Cause::Text(format!("in {text:?}, {cause}")))?;
+        let (written, capacity) = Reader(&plain)
+            .quota()
+            .map_err(|typo| QuotaError(Cause::Text(Excerpt::of(text), typo)))?;
         written.build(capacity)
     }
 }
@@ -64,72 +51,73 @@ impl<'de> serde::Deserialize<'de> for Quota {
     }
 }
 
-impl Written {
-    pub(super) fn default_capacity(self) -> u64 {
-        (self.count / 10u64.pow(self.decimals.into())).max(1)
-    }
-}
-
 /// `digits / 10^decimals`, with no trailing zero after the point.
 struct Number {
     digits: u128,
     decimals: u8,
 }
 
+/// What errors call a number, and what they say was expected in its place.
+type Role = (&'static str, &'static str);
+
 /// The text not yet read: lower case, with single spaces.
 struct Reader<'a>(&'a str);
 
 impl Reader<'_> {
-    fn quota(mut self) -> Result<(Written, u64), String> {
+    fn quota(mut self) -> Result<(Written, u64), Typo> {
         let hard = self.eat(HARD);
-        let (count, decimals) = self.count("the count")?;
+        let (count, decimals) = self.count(("the count", "a number for the count"))?;
         self.eat(NOUNS);
         let nanos = match self.unit(&SHORTHANDS) {
             Some(nanos) => nanos,
             None if self.eat(PER) => self.period()?,
             None => return Err(self.expected("a period, as in \"100/s\" or \"5 per minute\"")),
         };
-        let seconds = u64::try_from(nanos / SECOND).map_err(|_| "the period is too long")?;
+        let seconds = u64::try_from(nanos / SECOND).map_err(|_| TOO_LONG)?;
         let period = Duration::new(seconds, (nanos % SECOND) as u32);
         let written = Written { count, decimals, period, hard };
         match self.burst()? {
             _ if !self.0.is_empty() => Err(self.expected("\"burst\" and a number, or the end")),
-            _ if hard && decimals > 0 => Err("a hard limit must be a whole number".into()),
+            _ if hard && decimals > 0 => Err(Typo::Plain("a hard limit must be a whole number")),
             Some(burst) => Ok((written, burst)),
             None if hard => {
-                Err("a hard limit needs a burst, as in \"at most 60/min burst 5\"".into())
+                Err(Typo::Plain("a hard limit needs a burst, as in \"at most 60/min burst 5\""))
             }
             None => Ok((written, written.default_capacity())),
         }
     }
 
-    fn period(&mut self) -> Result<u128, String> {
+    fn period(&mut self) -> Result<u128, Typo> {
         if let Some(unit) = self.unit(&UNITS) {
             return Ok(unit);
         }
         let mut total = None::<u128>;
         while total.is_none() || self.0.starts_with(|c: char| c.is_ascii_digit()) {
             let unit_next = self.0.starts_with(char::is_alphabetic) || self.0.is_empty();
-            let number = if unit_next { None } else { Some(self.number("the period")?) };
+            let number = if unit_next {
+                None
+            } else {
+                Some(self.number(("the period", "a number for the period"))?)
+            };
             if self.eat(&["mo", "mon", "month"]) {
-                return Err(
-                    "a month is ambiguous; give it in days, as in \"1000 per 30 days\"".into()
-                );
+                return Err(Typo::Plain(
+                    "a month is ambiguous; give it in days, as in \"1000 per 30 days\"",
+                ));
             }
             let Some((Number { digits, decimals }, unit)) = number.zip(self.unit(&UNITS)) else {
                 return Err(self.expected("a unit of time (ms, s, min, h, day, week)"));
             };
-            let scaled = digits.checked_mul(unit).ok_or("the period is too long")?;
+            let scaled = digits.checked_mul(unit).ok_or(TOO_LONG)?;
             let power = 10u128.pow(decimals.into());
             if scaled % power != 0 {
-                return Err("the period is not a whole number of nanoseconds".into());
+                return Err(Typo::Plain("the period is not a whole number of nanoseconds"));
             }
             total = Some(total.unwrap_or(0).saturating_add(scaled / power));
         }
         Ok(total.unwrap_or(0))
     }
 
-    fn burst(&mut self) -> Result<Option<u64>, String> {
+    fn burst(&mut self) -> Result<Option<u64>, Typo> {
         let before = self.0;
         self.eat(&[",", ";"]);
         let bracket = self.eat(&["("]);
@@ -139,8 +127,8 @@ impl Reader<'_> {
             return Ok(None);
         }
         self.eat(&["of", "=", ":"]);
-        let (burst, 0) = self.count("the burst")? else {
-            return Err("the burst must be a whole number".into());
+        let (burst, 0) = self.count(("the burst", "a number for the burst"))? else {
+            return Err(Typo::Plain("the burst must be a whole number"));
         };
         self.eat(NOUNS);
         if bracket && !self.eat(&[")"]) {
@@ -149,18 +137,18 @@ impl Reader<'_> {
         Ok(Some(burst))
     }
 
-    fn count(&mut self, what: &str) -> Result<(u64, u8), String> {
-        let Number { digits, decimals } = self.number(what)?;
-        Ok((digits.try_into().map_err(|_| format!("{what} is too large"))?, decimals))
+    fn count(&mut self, role @ (what, _): Role) -> Result<(u64, u8), Typo> {
+        let Number { digits, decimals } = self.number(role)?;
+        Ok((digits.try_into().map_err(|_| Typo::Number(what, "is too large"))?, decimals))
     }
 
-    fn number(&mut self, what: &str) -> Result<Number, String> {
+    fn number(&mut self, (what, a_number): Role) -> Result<Number, Typo> {
         if self.eat(&["-", "−"]) {
-            return Err(format!("{what} is negative"));
+            return Err(Typo::Number(what, "is negative"));
         } else if self.eat(&["nan"]) {
-            return Err(format!("{what} is not a number (NaN)"));
+            return Err(Typo::Number(what, "is not a number (NaN)"));
         } else if self.eat(&["inf", "infinite", "infinity", "∞"]) {
-            return Err(format!("{what} is infinite; for no limit, write \"unlimited\""));
+            return Err(Typo::Number(what, "is infinite; for no limit, write \"unlimited\""));
         }
         self.eat(&["+"]);
         let start = self.0;
@@ -176,7 +164,7 @@ impl Reader<'_> {
         }
         let fraction = self.digits_after(&['.']).unwrap_or("");
         if whole.is_empty() && fraction.is_empty() {
-            return Err(self.expected(&format!("a number for {what}")));
+            return Err(self.expected(a_number));
         }
         // "1.500" is how much of the world writes 1500, and an odd way to write 1.5.
         let thousands = may_group && !grouped && fraction.len() == 3 && fraction.ends_with('0');
@@ -194,8 +182,8 @@ impl Reader<'_> {
         let digits =
             significant.parse::<u128>().ok().zip(power).and_then(|(d, p)| d.checked_mul(p));
         match (digits, exponent.min(0).unsigned_abs()) {
-            (_, 20..) => Err(format!("{what} has more than 19 decimal places")),
-            (None, _) => Err(format!("{what} is too large")),
+            (_, 20..) => Err(Typo::Number(what, "has more than 19 decimal places")),
+            (None, _) => Err(Typo::Number(what, "is too large")),
             (Some(digits), decimals) => Ok(Number { digits, decimals: decimals as u8 }),
         }
     }
@@ -234,16 +222,12 @@ impl Reader<'_> {
         rest.is_some()
     }
 
-    fn expected(&self, what: &str) -> String {
-        match self.0 {
-            "" => format!("expected {what}, but the text ends"),
-            rest => format!("expected {what}, but found {rest:?}"),
-        }
+    fn expected(&self, what: &'static str) -> Typo {
+        Typo::Expected(what, Excerpt::of(self.0))
     }
 
-    fn ambiguous(&self, start: &str) -> String {
-        let number = &start[..start.len() - self.0.len()];
-        format!("the number {number:?} is ambiguous; write it as in \"1500\" or \"1.5\"")
+    fn ambiguous(&self, start: &str) -> Typo {
+        Typo::Ambiguous(Excerpt::of(&start[..start.len() - self.0.len()]))
     }
 }
 

@@ -25,27 +25,27 @@ impl Scale {
     pub(crate) const UNLIMITED: Self = Self { speed: 0, capacity: 0, shift: 0 };
 
     /// The scale of `tokens` every `nanos`, which the caller has checked against the limits.
-    pub(crate) fn new(capacity: u64, tokens: u64, nanos: u128) -> Self {
-        let tokens = u128::from(tokens);
+    pub(crate) const fn new(capacity: u64, tokens: u64, nanos: u128) -> Self {
+        let tokens = tokens as u128;
         let shift = nanos.div_ceil(tokens).next_power_of_two().trailing_zeros();
         // Long division, as many bits a step as fit: `tokens << (shift + POINT)` may overflow.
         let (mut speed, mut rest, mut bits) = (0, tokens, shift + POINT);
         while bits > 0 {
-            let step = bits.min(rest.leading_zeros());
+            let step = if bits < rest.leading_zeros() { bits } else { rest.leading_zeros() };
             (speed, rest) = ((speed << step) + (rest << step) / nanos, (rest << step) % nanos);
             bits -= step;
         }
-        Self { speed: speed as u64 + u64::from(rest > 0), capacity, shift }
+        Self { speed: speed as u64 + (rest > 0) as u64, capacity, shift }
     }
 
     #[inline]
-    pub(crate) fn is_unlimited(self) -> bool {
+    pub(crate) const fn is_unlimited(self) -> bool {
         self.speed == 0
     }
 
     /// The capacity in units.
     #[inline]
-    pub(crate) fn full(self) -> i64 {
+    pub(crate) const fn full(self) -> i64 {
         (self.capacity << self.shift) as i64
     }
 

@@ -34,8 +34,7 @@ impl BucketRef<'_> {
     ) -> Outcome<T> {
         cas::update(
             self.word,
-            self.slots,
-            clock,
+            (self.slots, clock),
             #[inline(always)]
             move |balance| verb(balance).map(|out| (out, balance.now)),
         )

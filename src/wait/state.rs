@@ -3,7 +3,7 @@
 use super::waiters::Waiters;
 use crate::clock::Clock;
 use crate::quota::Scale;
-use crate::sync::AtomicU64;
+use crate::sync::{AtomicU64, const_fn};
 use crate::word::{Balance, Slots, Step, Word, cas};
 
 /// Everything that one bucket owns.
@@ -15,19 +15,21 @@ pub(crate) struct BucketState {
 }
 
 impl BucketState {
-    /// A bucket that starts from `word`, which is under `scale`.
-    #[inline]
-    pub(crate) fn new(word: Word, scale: Scale, max_waiters: u32) -> Self {
-        Self {
-            word: AtomicU64::new(word.in_generation(0).0),
-            slots: Slots::new(scale),
-            waiters: Waiters::new(max_waiters),
+    const_fn! {
+        /// A bucket that starts from `word`, which is under `scale`.
+        #[inline]
+        pub(crate) fn new(word: Word, scale: Scale, max_waiters: u32) -> Self {
+            Self {
+                word: AtomicU64::new(word.in_generation(0).0),
+                slots: Slots::new(scale),
+                waiters: Waiters::new(max_waiters),
+            }
         }
     }
 
     /// Runs `verb` on a state that is owned or pinned.
     pub(crate) fn update<T>(&self, clock: &dyn Clock, verb: impl Fn(Balance) -> Step<T>) -> T {
-        cas::update(&self.word, &self.slots, clock, verb).expect(NEVER_RETIRED)
+        cas::update(&self.word, (&self.slots, clock), verb).expect(NEVER_RETIRED)
     }
 
     /// Moves to `scale`. The caller holds the setters' lock, and reviews the waiters after it.

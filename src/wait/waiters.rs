@@ -11,7 +11,7 @@
 
 use super::queue::{Queue, View};
 use crate::quota::TIMER_SLACK;
-use crate::sync::{AtomicU64, Mutex, Ordering};
+use crate::sync::{AtomicU64, Mutex, Ordering, const_fn};
 use crate::word::Balance;
 
 pub(crate) const DEFAULT_MAX_WAITERS: u32 = 1_000_000;
@@ -45,14 +45,16 @@ pub(super) struct Locked {
 }
 
 impl Waiters {
-    #[inline]
-    pub(crate) fn new(max_waiters: u32) -> Self {
-        Self {
-            reserved: AtomicU64::new(0),
-            paused_until: AtomicU64::new(0),
-            bank_until: AtomicU64::new(0),
-            max_waiters,
-            locked: Mutex::new(None),
+    const_fn! {
+        #[inline]
+        pub(crate) fn new(max_waiters: u32) -> Self {
+            Self {
+                reserved: AtomicU64::new(0),
+                paused_until: AtomicU64::new(0),
+                bank_until: AtomicU64::new(0),
+                max_waiters,
+                locked: Mutex::new(None),
+            }
         }
     }
 

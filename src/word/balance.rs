@@ -242,6 +242,11 @@ impl Balance {
         })
     }
 
+    /// As [`Self::convert`] for a lone bucket, to which a larger capacity adds nothing.
+    pub(crate) fn keep_under(self, generation: usize, old: Quota, new: Quota) -> Self {
+        self.convert(generation, new, old.window() > 0, u64::MAX)
+    }
+
     /// This bucket holding `units`, within its limits. A balance that is past a limit already (a
     /// bank, or debt seen through a stale reading) is not pulled back to it.
     #[inline]

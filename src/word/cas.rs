@@ -1,43 +1,31 @@
 //! The one compare-and-swap loop that runs every verb of every in-process limiter.
 
-use std::cell::Cell;
-use std::time::{Duration, Instant};
-
 use super::balance::{Balance, Step};
-use super::slots::{Loaded, Slots};
-use crate::clock::Clock;
-use crate::sync::{AtomicU64, Ordering, per_thread};
+use super::packed::Word;
+use crate::sync::{AtomicU64, Ordering};
 
-/// A refusal is narrow if `speed >> NARROW` units, or 16 µs of refill, would have turned it. No
-/// processor runs a counter read that far ahead of a load.
-const NARROW: u32 = 40;
+/// Where the loop gets a word's quota and the time. The other methods are for a real clock.
+pub(crate) trait Source: Copy {
+    /// Loads `word`, and works out its balance. `ordered` asks for a time that is surely no older.
+    fn read(self, word: &AtomicU64, ordered: bool) -> Result<(Word, Balance), Again>;
 
-/// Writes to one word this many nanoseconds apart, or fewer, come from a caller that does little
-/// else. Two such callers get more done by taking turns than by passing a cache line back and forth.
-const BACK_TO_BACK: u64 = 40;
+    /// Whether a refusal that is `units` short may rest on a time that is older than the word.
+    #[inline(always)]
+    fn is_unsure(self, _seen: Word, _balance: Balance, _units: i64, _ordered: bool) -> bool {
+        false
+    }
 
-/// How long such a caller stays off the word after losing a race: many times a cache miss.
-const TURN: Duration = Duration::from_micros(5);
+    /// Notes a write at `now`.
+    #[inline(always)]
+    fn wrote(self, _word: &AtomicU64, _now: u64) {}
 
-per_thread! {
-    /// The last word that this thread refused on an ordered clock reading. Its later readings
-    /// cannot be older than that word, so a flood of refusals confirms each word once.
-    static CONFIRMED: Cell<u64> = Cell::new(u64::MAX);
+    /// Runs between a call's first lost race, which it lost at `now`, and its next try.
+    fn after_loss(self, _word: &AtomicU64, _now: u64) {}
 }
 
-per_thread! {
-    /// The clock reading of this thread's last write, plus the word's address, so that a write to
-    /// another bucket does not look recent.
-    static LAST_WRITE: Cell<u64> = Cell::new(0);
-}
-
-enum Attempt<T> {
-    Done(T),
-    Again(Again),
-}
-
-enum Again {
-    /// Another thread wrote first, this many nanoseconds after this thread's last write.
+/// Why an attempt gave no answer.
+pub(crate) enum Again {
+    /// Another thread wrote first. This is the time that was read.
     Lost(u64),
     /// Refused narrowly, by a reading that may be older than the word.
     Unsure,
@@ -48,15 +36,14 @@ enum Again {
 
 /// Runs `verb` on `word` until it commits or declines to write. `None` if the word is retired.
 #[inline(always)]
-pub(crate) fn update<C: Clock + ?Sized, T>(
+pub(crate) fn update<T>(
     word: &AtomicU64,
-    slots: &Slots,
-    clock: &C,
+    source: impl Source,
     verb: impl Fn(Balance) -> Step<T>,
 ) -> Option<T> {
-    match attempt(word, slots, clock, &verb, false) {
-        Attempt::Done(out) => Some(out),
-        Attempt::Again(why) => out_of_line(move || retry(word, slots, clock, verb, why)),
+    match attempt(word, source, &verb, false) {
+        Ok(out) => Some(out),
+        Err(why) => out_of_line(move || retry(word, source, verb, why)),
     }
 }
 
@@ -74,66 +61,46 @@ pub(crate) fn out_of_line<T>(slow: impl FnOnce() -> T) -> T {
     out.expect("`run` has set it")
 }
 
-fn retry<C: Clock + ?Sized, T>(
+fn retry<T>(
     word: &AtomicU64,
-    slots: &Slots,
-    clock: &C,
+    source: impl Source,
     verb: impl Fn(Balance) -> Step<T>,
     mut why: Again,
 ) -> Option<T> {
-    // Only before the first retry, so no call steps aside twice.
-    if matches!(why, Again::Lost(gap) if gap <= BACK_TO_BACK) && cfg!(not(tokenwell_loom)) {
-        let start = Instant::now();
-        while start.elapsed() < TURN {
-            std::hint::spin_loop();
-        }
+    if let Again::Lost(now) = why {
+        source.after_loss(word, now);
     }
     while !matches!(why, Again::Retired) {
-        match attempt(word, slots, clock, &verb, matches!(why, Again::Unsure)) {
-            Attempt::Done(out) => return Some(out),
-            Attempt::Again(next) => why = next,
+        match attempt(word, source, &verb, matches!(why, Again::Unsure)) {
+            Ok(out) => return Some(out),
+            Err(next) => why = next,
         }
     }
     None
 }
 
 #[inline(always)]
-fn attempt<C: Clock + ?Sized, T>(
+fn attempt<T>(
     word: &AtomicU64,
-    slots: &Slots,
-    clock: &C,
+    source: impl Source,
     verb: &impl Fn(Balance) -> Step<T>,
     ordered: bool,
-) -> Attempt<T> {
-    let (seen, scale) = match slots.load(word) {
-        Loaded::Live(seen, scale) => (seen, scale),
-        Loaded::Torn => return Attempt::Again(Again::Torn),
-        Loaded::Retired => return Attempt::Again(Again::Retired),
-    };
-    // The clock is read after the word. The other way round, a thread that read it later could
-    // commit first, and this one would see a balance a hair too low and refuse a valid request.
-    let now = if ordered { clock.now_nanos_ordered() } else { clock.now_nanos() };
-    match verb(Balance::read(seen, scale, now)) {
+) -> Result<T, Again> {
+    let (seen, balance) = source.read(word, ordered)?;
+    match verb(balance) {
         Step::Write(next, out) => {
-            let stamp = now.wrapping_add(std::ptr::from_ref(word).addr() as u64);
             // Release pairs with the word's load in `Slots::load`. Acquire pairs with the write that
             // a waiter makes on joining, so that a verb which follows it sees the waiter and
             // re-times it. Relaxed on failure: the value is not used.
             if word.compare_exchange(seen.0, next.0, Ordering::AcqRel, Ordering::Relaxed).is_err() {
-                return Attempt::Again(Again::Lost(stamp.wrapping_sub(LAST_WRITE.with(Cell::get))));
+                return Err(Again::Lost(balance.now));
             }
-            LAST_WRITE.with(|last| last.set(stamp));
-            Attempt::Done(out)
+            source.wrote(word, balance.now);
+            Ok(out)
         }
-        Step::Short(_, out) if ordered => {
-            CONFIRMED.with(|confirmed| confirmed.set(seen.0));
-            Attempt::Done(out)
+        Step::Short(units, _) if source.is_unsure(seen, balance, units, ordered) => {
+            Err(Again::Unsure)
         }
-        Step::Short(units, _)
-            if units as u64 <= scale.speed >> NARROW && CONFIRMED.with(Cell::get) != seen.0 =>
-        {
-            Attempt::Again(Again::Unsure)
-        }
-        Step::Keep(out) | Step::Short(_, out) => Attempt::Done(out),
+        Step::Keep(out) | Step::Short(_, out) => Ok(out),
     }
 }

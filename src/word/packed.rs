@@ -13,7 +13,7 @@
 //! 5. `generation` names the quota that the units belong to. Its last value marks a retired word,
 //!    which no verb changes again.
 
-use std::fmt;
+use core::fmt;
 
 use crate::quota::YEAR;
 
@@ -39,20 +39,19 @@ pub(crate) struct Word(pub(crate) u64);
 impl Word {
     /// The word that holds `units` when the refill clock reads `produced`.
     #[inline]
-    pub(crate) fn new(generation: usize, units: i64, produced: u64) -> Self {
+    pub(crate) const fn new(generation: usize, units: i64, produced: u64) -> Self {
         let sum = (units as u64).wrapping_add(DEPTH).wrapping_sub(produced);
         Self((generation as u64) << SUM_BITS | sum & SUM)
     }
 
     /// A retired word that carries 62 bits of `payload`.
-    #[cfg(feature = "keyed")]
     pub(crate) const fn retired(payload: u64) -> Self {
         Self(!SUM | payload)
     }
 
     /// The same balance, for the same quota in another slot.
     #[inline]
-    pub(crate) fn in_generation(self, generation: usize) -> Self {
+    pub(crate) const fn in_generation(self, generation: usize) -> Self {
         Self((generation as u64) << SUM_BITS | self.0 & SUM)
     }
 

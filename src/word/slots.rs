@@ -7,7 +7,7 @@
 
 use super::packed::{GENERATIONS, Word};
 use crate::quota::Scale;
-use crate::sync::{AtomicU64, Ordering, fence};
+use crate::sync::{AtomicU64, Ordering, const_fn, fence};
 
 const SHIFT_BITS: u32 = 6;
 
@@ -22,6 +22,13 @@ struct QuotaSlot {
 }
 
 impl QuotaSlot {
+    const_fn! {
+        #[inline]
+        fn new(scale: Scale) -> Self {
+            Self { speed: AtomicU64::new(scale.speed), size: AtomicU64::new(size(scale)) }
+        }
+    }
+
     /// Relaxed: callers check `version` afterwards, or hold a lock that the setter takes.
     #[inline(always)]
     fn read(&self) -> Scale {
@@ -30,8 +37,8 @@ impl QuotaSlot {
     }
 }
 
-fn size(scale: Scale) -> u64 {
-    scale.capacity << SHIFT_BITS | u64::from(scale.shift)
+const fn size(scale: Scale) -> u64 {
+    scale.capacity << SHIFT_BITS | scale.shift as u64
 }
 
 #[derive(Debug)]
@@ -49,12 +56,13 @@ pub(crate) enum Loaded {
 }
 
 impl Slots {
-    /// Slots whose generation 0 is `scale`.
-    #[inline]
-    pub(crate) fn new(scale: Scale) -> Self {
-        let slot =
-            |_| QuotaSlot { speed: AtomicU64::new(scale.speed), size: AtomicU64::new(size(scale)) };
-        Self { version: AtomicU64::new(0), slots: std::array::from_fn(slot) }
+    const_fn! {
+        /// Slots whose generation 0 is `scale`.
+        #[inline]
+        pub(crate) fn new(scale: Scale) -> Self {
+            let slots = [QuotaSlot::new(scale), QuotaSlot::new(scale), QuotaSlot::new(scale)];
+            Self { version: AtomicU64::new(0), slots }
+        }
     }
 
     /// Loads `word` together with the quota that it names.
@@ -88,14 +96,12 @@ impl Slots {
     }
 
     /// The quota of a generation that the caller's lock keeps in use.
-    #[cfg(feature = "keyed")]
     #[inline]
     pub(crate) fn get(&self, generation: usize) -> Scale {
         self.slots[generation].read()
     }
 
-    /// The newest quota. While a setter runs it may be a mix of two, so it is only for comparing.
-    #[cfg(feature = "keyed")]
+    /// The newest quota. While a setter runs it may be a mix of two, so no verdict rests on it.
     #[inline]
     pub(crate) fn latest(&self) -> Scale {
         // Relaxed: a caller who misses a new quota came before it.

@@ -299,6 +299,10 @@ fn public_types_can_be_shared_and_are_small() {
     fn shared<T: Send + Sync + Unpin + 'static>() -> usize {
         size_of::<T>()
     }
-    assert!(shared::<TokenBucket>() <= 384 && shared::<tokenwell::ShardedBucket>() <= 384);
-    assert!(shared::<Result<Granted, Denied>>() <= 64 && shared::<tokenwell::QuotaError>() <= 16);
+    assert!(shared::<TokenBucket>() <= 384 && shared::<tokenwell::ShardedBucket>() <= 512);
+    assert_eq!(shared::<tokenwell::BareBucket>(), 8);
+    assert!(
+        shared::<Result<Granted, Denied>>() <= 64
+            && shared::<Result<Quota, tokenwell::QuotaError>>() < 128
+    );
 }

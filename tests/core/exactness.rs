@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tokenwell::{Clock, Denied, Granted, ManualClock, ShardedBucket, TokenBucket};
+use tokenwell::{
+    BareBucket, Clock, Denied, Granted, ManualClock, Quota, ShardedBucket, TokenBucket,
+};
 
 use crate::common::model::{Model, Spec, YEAR, any_size};
 use crate::common::seeds;
@@ -165,10 +167,41 @@ fn every_verb_on_a_key_matches_the_model_through_evictions() {
     });
 }
 
+/// A [`BareBucket`] with its quota and its clock, so that it has a `TokenBucket`'s verbs.
+struct Bare(BareBucket, Quota, ManualClock);
+
+macro_rules! bare_verbs {
+    ($($verb:ident($($n:ident)?) -> $out:ty),*) => {
+        impl Bare {
+            $(fn $verb(&self $(, $n: u64)?) -> $out {
+                self.0.$verb($($n,)? &self.1, self.2.now_nanos())
+            })*
+        }
+    };
+}
+
+bare_verbs!(
+    try_acquire(n) -> Result<Granted, Denied>, check(n) -> Result<Granted, Denied>,
+    try_acquire_up_to(n) -> u64, available() -> f64,
+    refund(n) -> (), charge(n) -> (), set_available(n) -> (), lower_to(n) -> ()
+);
+
+#[test]
+fn every_verb_of_a_bare_bucket_and_its_clones_matches_the_model() {
+    each_seed(600, |rng, spec, bounds| {
+        let mut bucket = Bare(BareBucket::new(), spec.quota().unwrap(), bounds.clock.clone());
+        for _ in 0..50 {
+            bounds.wander(rng);
+            random_verb!(bucket, bounds, rng);
+            bucket.0 = bucket.0.clone();
+        }
+    });
+}
+
 #[test]
 fn a_sharded_bucket_too_small_to_shard_matches_the_model() {
     each_seed(300, |rng, spec, _| {
-        let spec = Spec { capacity: spec.capacity.min(1023), ..spec };
+        let spec = Spec { capacity: spec.capacity.min(2047), ..spec };
         let bounds = &mut Bounds::new(rng, spec);
         let bucket = ShardedBucket::with_clock(spec.quota().unwrap(), bounds.clock.clone());
         for _ in 0..50 {

@@ -5,6 +5,9 @@ mod common;
 
 #[cfg(feature = "tokio")]
 mod all_of;
+mod bare;
+#[cfg(feature = "keyed")]
+mod batch;
 mod cases;
 mod exactness;
 #[cfg(feature = "keyed")]

@@ -1,5 +1,7 @@
 //! `ShardedBucket` with stocks in use.
 
+use std::sync::Barrier;
+
 use tokenwell::{ManualClock, Quota, ShardedBucket};
 
 use crate::common::model::{Model, Spec, any_size};
@@ -25,36 +27,84 @@ fn stocks_count_against_the_capacity_after_idling() {
 }
 
 #[test]
-fn threads_that_finish_strand_nothing() {
-    let whole = drain(&sharded("64000/s").0);
-    let (bucket, _) = sharded("64000/s");
-    let counts = race(8, |thread| {
-        (0..thread * 2500).filter(|_| bucket.try_acquire(1).is_ok()).count() as u64
-    });
-    assert_eq!(counts.iter().sum::<u64>() + drain(&bucket), whole);
+fn a_burst_falls_short_by_at_most_a_64th_however_many_threads_hold_stocks() {
+    for (threads, waves) in [(8, 1), (300, 1), (8, 300)] {
+        let (bucket, _) = sharded("640000/s");
+        let mut granted = 0;
+        for _ in 0..waves {
+            // All stay alive until each has had its turn, so that none can hand its stock on.
+            let all_done = Barrier::new(threads);
+            granted += race(threads, |_| {
+                (0..20).for_each(|_| assert!(bucket.try_acquire(1).is_ok()));
+                all_done.wait();
+            })
+            .len() as u64
+                * 20;
+        }
+        let (before, drained) = (bucket.available(), drain(&bucket));
+        assert!((630_000..=640_000).contains(&(granted + drained)), "{granted} + {drained}");
+        // No token has been lost: what the burst missed is in the stocks.
+        assert_eq!(before + granted as f64, bucket.try_acquire(0).unwrap().capacity() as f64);
+        assert_eq!(bucket.available(), before - drained as f64);
+    }
 }
 
 #[test]
-fn a_large_request_gathers_the_stocks_and_only_their_share_is_never() {
+fn only_the_stocks_share_of_the_capacity_is_never() {
     let (bucket, _) = sharded("64000/s");
-    let most = bucket.try_acquire(1).unwrap().capacity();
-    assert!((63_000..64_000).contains(&most));
+    let most = bucket.try_acquire(0).unwrap().capacity();
+    assert!((63_500..64_000).contains(&most));
     assert_eq!(bucket.try_acquire(most + 1).unwrap_err().retry_after(), None);
-    assert_eq!(bucket.try_acquire(most).unwrap_err().remaining(), most - 1);
-    assert_eq!(bucket.try_acquire(most - 1).unwrap().remaining(), 0);
+    assert_eq!(bucket.try_acquire(most).unwrap().remaining(), 0);
 }
 
 #[test]
-fn uneven_threads_get_the_full_rate() {
+fn uneven_threads_that_come_and_go_get_the_full_rate() {
     let (bucket, clock) = sharded("64000/s");
     drain(&bucket);
-    let granted = (0..20).map(|_| {
-        clock.advance(secs(0.1));
-        let brief =
-            race(3, |thread| (0..=thread).filter(|_| bucket.try_acquire(1).is_ok()).count() as u64);
+    let granted = (0..500).map(|_| {
+        clock.advance(secs(0.01));
+        let brief = race(4, |thread| {
+            (0..10 * thread).filter(|_| bucket.try_acquire(1).is_ok()).count() as u64
+        });
         brief.iter().sum::<u64>() + drain(&bucket)
     });
-    assert_eq!(granted.sum::<u64>(), 128_000);
+    let granted = granted.sum::<u64>();
+    assert!(granted >= 320_000 - 500, "{granted}");
+    assert_eq!(granted as f64 + bucket.available(), 320_000.0);
+}
+
+#[test]
+fn a_new_quota_holds_at_once_whatever_the_stocks_held() {
+    let (bucket, clock) = sharded("1e9/s");
+    (0..100).for_each(|_| assert!(bucket.try_acquire(1).is_ok()));
+    bucket.set_quota(quota("10/s"));
+    assert_eq!((bucket.available(), drain(&bucket)), (10.0, 10));
+    bucket.set_quota(quota("64000/s"));
+    clock.advance(secs(0.5));
+    assert_eq!(drain(&bucket), 32_000);
+    clock.advance(secs(1.0));
+    bucket.try_acquire(1).unwrap();
+    let before = bucket.available();
+    bucket.set_quota(quota("64000/s"));
+    assert_eq!(bucket.available(), before);
+    bucket.set_quota(Quota::unlimited());
+    assert_eq!(bucket.try_acquire(1).unwrap().remaining(), u64::MAX);
+}
+
+#[test]
+fn a_hard_limit_holds_across_a_change_of_burst() {
+    let (bucket, clock) = sharded("at most 1000000/min burst 900000");
+    // The stock is filled before the window, and so adds to its burst.
+    (0..20).for_each(|_| assert!(bucket.try_acquire(1).is_ok()));
+    clock.advance(secs(100.0));
+    let mut granted = drain(&bucket);
+    bucket.set_quota(quota("at most 1000000/min burst 2000"));
+    for _ in 0..6000 {
+        clock.advance(secs(0.01));
+        granted += drain(&bucket);
+    }
+    assert!((980_000..=1_000_000).contains(&granted), "{granted}");
 }
 
 #[test]

@@ -51,7 +51,7 @@ impl Entry {
     /// Acquire pairs with `set` and `replace`. It makes visible the state that the word points to,
     /// or the table that it has moved to.
     #[inline]
-    fn get(&self) -> Word {
+    pub(super) fn get(&self) -> Word {
         Word(self.0.load(Ordering::Acquire))
     }
 

@@ -1,5 +1,6 @@
 //! [`KeyedLimiter`]: a bucket for each key.
 
+mod batch;
 mod bucket;
 mod entry;
 mod flood;
@@ -20,4 +21,4 @@ mod table;
 pub use key::{BorrowedKey, OwnedKey};
 pub use key_bucket::KeyBucket;
 pub use limiter::KeyedLimiter;
-pub use saved::{RestoreError, SavedKey};
+pub use saved::SavedKey;

@@ -1,6 +1,5 @@
 //! Listing keys with their balances, and putting them back after a restart.
 
-use std::fmt;
 use std::hash::BuildHasher;
 use std::time::Duration;
 
@@ -17,6 +16,7 @@ use crate::local::storage::{Access, Storage};
 use crate::quota::{Quota, Scale};
 use crate::wait::MAX_PAUSE;
 use crate::word::Balance;
+use crate::word::saved::{self, RestoreError};
 
 /// One key as [`KeyedLimiter::save`] lists it. With the feature `serde` it can be stored.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,29 +31,6 @@ pub struct SavedKey<K> {
     /// What was left of its pause.
     pub paused_for: Duration,
 }
-
-/// A list that [`KeyedLimiter::restore`] did not accept.
-///
-/// ```
-/// # use {std::time::Duration, tokenwell::{KeyedLimiter, SavedKey}};
-/// let limiter = KeyedLimiter::<u64>::new("5/h".parse()?);
-/// let saved = SavedKey { key: 7, available: f64::NAN, quota: None, paused_for: Duration::ZERO };
-/// let error = limiter.restore(&[saved], Duration::ZERO).unwrap_err();
-/// assert_eq!(error.to_string(), "saved key 0 has a balance that is not a number");
-/// # Ok::<(), tokenwell::QuotaError>(())
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RestoreError {
-    index: usize,
-}
-
-impl fmt::Display for RestoreError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "saved key {} has a balance that is not a number", self.index)
-    }
-}
-
-impl std::error::Error for RestoreError {}
 
 impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
     /// Lists every key that is not idle, in no order. Calls may go on meanwhile.
@@ -105,7 +82,7 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
     /// If a balance is not a number. Nothing has been restored then.
     pub fn restore(&self, saved: &[SavedKey<K>], elapsed: Duration) -> Result<(), RestoreError> {
         if let Some(index) = saved.iter().position(|saved| saved.available.is_nan()) {
-            return Err(RestoreError { index });
+            return Err(RestoreError { index: Some(index) });
         }
         let mut by_key = AHashMap::<&K, SmallVec<[&SavedKey<K>; 1]>>::with_capacity(saved.len());
         saved.iter().for_each(|record| by_key.entry(&record.key).or_default().push(record));
@@ -123,10 +100,7 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
         let available = records.iter().map(|record| record.available).fold(f64::MAX, f64::min);
         let pause = records.iter().map(|record| record.paused_for).max().unwrap_or_default();
         let pause = nanos(pause.saturating_sub(elapsed).min(MAX_PAUSE));
-        let units_now = |scale: Scale| {
-            let then = (available * (1u64 << scale.shift) as f64).floor() as i64;
-            i128::from(then.min(scale.full())) + scale.refill(nanos(elapsed))
-        };
+        let units_now = |scale: Scale| saved::units_after(available, elapsed, scale);
         let peak_under = |present, peak: Peak| {
             let earlier = records[1..].iter().filter_map(|record| record.quota);
             earlier.fold(peak, |peak, earlier| peak.with(earlier.scale, present))

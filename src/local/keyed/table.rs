@@ -45,15 +45,23 @@ fn tag(hash: u64) -> u64 {
     hash & 0x7f | 0x80
 }
 
-/// Starts loading a group's slots, so that its cache miss overlaps the one on its tags.
+/// Starts loading `value` into the cache.
 #[inline(always)]
-fn prefetch<K>(_slots: &[TableSlot<K>; GROUP]) {
+fn prefetch<T>(_value: &T) {
     #[cfg(target_arch = "x86_64")]
-    for slot in _slots.iter().step_by((64 / size_of::<TableSlot<K>>()).max(1)) {
+    {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: every x86-64 processor has SSE, and a prefetch changes nothing.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(slot).cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(_value).cast()) };
     }
+}
+
+/// The slots whose tag is that of `hash`, and rarely a neighbour of one. None of them is empty.
+#[inline(always)]
+fn candidates(tags: u64, hash: u64) -> impl Iterator<Item = usize> {
+    let differ = tags ^ (tag(hash) * LOW_BITS);
+    // Marks every zero byte of `differ`. An empty slot's byte has its high bit set, so it is not marked.
+    marked(differ.wrapping_sub(LOW_BITS) & !differ & HIGH_BITS)
 }
 
 impl<K> Table<K> {
@@ -105,14 +113,33 @@ impl<K> Table<K> {
     where
         K: Borrow<Q>,
     {
+        // All of the group's slots, so that their cache miss overlaps the one on its tags.
+        let slots = self.groups[self.home(hash)].iter();
+        slots.step_by((64 / size_of::<TableSlot<K>>()).max(1)).for_each(prefetch);
+        self.find_prefetched(hash, key)
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_tags(&self, hash: u64) {
+        prefetch(&self.tags[self.home(hash)]);
+    }
+
+    /// Starts loading the one slot that is likely to have the key.
+    #[inline(always)]
+    pub(super) fn prefetch_slot(&self, hash: u64) {
+        let group = self.home(hash);
+        prefetch(&self.groups[group][candidates(self.tags(group), hash).next().unwrap_or(0)]);
+    }
+
+    #[inline(always)]
+    pub(super) fn find_prefetched<Q: Eq + ?Sized>(&self, hash: u64, key: &Q) -> Option<&Entry>
+    where
+        K: Borrow<Q>,
+    {
         let mut group = self.home(hash);
-        prefetch(&self.groups[group]);
         loop {
             let tags = self.tags(group);
-            let differ = tags ^ (tag(hash) * LOW_BITS);
-            // Marks every zero byte of `differ`, and rarely a neighbour. An empty slot's byte has its
-            // high bit set, so it is never marked.
-            for slot in marked(differ.wrapping_sub(LOW_BITS) & !differ & HIGH_BITS) {
+            for slot in candidates(tags, hash) {
                 // SAFETY: only tagged slots are marked.
                 let (candidate, entry) = unsafe { self.slot(group, slot) };
                 if candidate.borrow() == key {
