@@ -10,7 +10,7 @@ use crate::limiter::dynamic::name::check_limit_name;
 use crate::local::keyed::KeyedLimiter;
 use crate::quota::Quota;
 #[cfg(feature = "redis")]
-use crate::redis::{self, Fallback, OnOutage, RedisStore};
+use crate::redis::{self, Fallback, OnOutage, RedisLimiter, RedisStore};
 use crate::sync::{Mutex, lock};
 
 /// Where a program's limits are kept. The line that makes it chooses memory or Redis, and the rest of
@@ -33,17 +33,18 @@ use crate::sync::{Mutex, lock};
 #[derive(Clone)]
 pub struct Store {
     backend: Backend,
-    limiters: Arc<Mutex<HashMap<String, Arc<dyn Limiter>>>>,
 }
 
 #[derive(Clone)]
 enum Backend {
     /// Makes a limiter on the store's clock.
-    Memory(Arc<dyn Fn(Quota) -> Arc<dyn Limiter> + Send + Sync>),
-    /// With the fallback that each limiter gets a copy of.
+    Memory(Arc<dyn Fn(Quota) -> Arc<dyn Limiter> + Send + Sync>, ByName<Arc<dyn Limiter>>),
+    /// With the fallback that its limiters get a copy of. Each is kept with the one that it has.
     #[cfg(feature = "redis")]
-    Redis(RedisStore, Arc<Fallback>),
+    Redis(RedisStore, Arc<Fallback>, ByName<(RedisLimiter, Arc<Fallback>)>),
 }
+
+type ByName<T> = Arc<Mutex<HashMap<String, T>>>;
 
 /// A URL or a name that a [`Store`] cannot use. Its text says why.
 ///
@@ -108,22 +109,33 @@ impl Store {
     /// ```
     pub fn memory_with_clock(clock: impl Clock + Clone + 'static) -> Self {
         let make = move |quota| Arc::new(KeyedLimiter::with_clock(quota, clock.clone())) as _;
-        Self { backend: Backend::Memory(Arc::new(make)), limiters: Arc::default() }
+        Self { backend: Backend::Memory(Arc::new(make), Arc::default()) }
     }
 
     /// The limit called `name`, with `quota` for each key. Asking for a name again gives the same
-    /// limiter, and [sets its quota](Limiter::set_quota).
+    /// buckets, and [sets its quota](Limiter::set_quota).
     ///
     /// # Errors
     /// Unless the name is 1 to 128 ASCII letters, digits, `-`, `_`, `.`, `@` and `/`.
     pub fn limiter(&self, name: &str, quota: Quota) -> Result<Arc<dyn Limiter>, StoreError> {
         check_limit_name(name).map_err(StoreError)?;
-        let make = || match &self.backend {
-            Backend::Memory(make) => make(quota),
+        let limiter = match &self.backend {
+            Backend::Memory(make, known) => {
+                Arc::clone(lock(known).entry(name.to_owned()).or_insert_with(|| make(quota)))
+            }
             #[cfg(feature = "redis")]
-            Backend::Redis(store, fallback) => Arc::new(store.limiter_with(name, quota, fallback)),
+            Backend::Redis(store, fallback, known) => {
+                let new =
+                    store.limiter(name, quota).map_err(|error| StoreError(error.to_string()))?;
+                let mut known = lock(known);
+                let (limiter, has) = known.entry(name.to_owned()).or_insert((new, Arc::default()));
+                if !Arc::ptr_eq(has, fallback) {
+                    (*limiter, *has) =
+                        (limiter.clone().with_fallback(fallback), Arc::clone(fallback));
+                }
+                Arc::new(limiter.clone())
+            }
         };
-        let limiter = Arc::clone(lock(&self.limiters).entry(name.to_owned()).or_insert_with(make));
         limiter.set_quota(quota);
         Ok(limiter)
     }
@@ -135,9 +147,9 @@ impl Store {
     /// ```
     pub fn is_up(&self) -> bool {
         match &self.backend {
-            Backend::Memory(_) => true,
+            Backend::Memory(..) => true,
             #[cfg(feature = "redis")]
-            Backend::Redis(store, _) => store.is_up(),
+            Backend::Redis(store, ..) => store.is_up(),
         }
     }
 
@@ -149,9 +161,9 @@ impl Store {
     /// ```
     pub fn on_status(&self, hook: impl Fn(bool) + Send + Sync + 'static) {
         match &self.backend {
-            Backend::Memory(_) => drop(hook),
+            Backend::Memory(..) => drop(hook),
             #[cfg(feature = "redis")]
-            Backend::Redis(store, _) => store.on_status(hook),
+            Backend::Redis(store, ..) => store.on_status(hook),
         }
     }
 
@@ -159,12 +171,12 @@ impl Store {
     /// the program exits.
     pub async fn flush(&self) {
         #[cfg(feature = "redis")]
-        if let Backend::Redis(store, _) = &self.backend {
+        if let Backend::Redis(store, ..) = &self.backend {
             store.flush().await;
         }
     }
 
-    /// This store with another answer to an outage, for the limiters that it makes from now on.
+    /// This store with another answer to an outage, for the limiters that it gives from now on.
     /// Memory has no outages, and ignores it.
     ///
     /// ```
@@ -175,18 +187,18 @@ impl Store {
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn on_outage(mut self, policy: OnOutage) -> Self {
-        if let Backend::Redis(_, fallback) = &mut self.backend {
+        if let Backend::Redis(_, fallback, _) = &mut self.backend {
             *fallback = Arc::new(fallback.with_policy(policy));
         }
         self
     }
 
     /// As [`RedisLimiter::on_hidden_error`](redis::RedisLimiter::on_hidden_error), for the limiters
-    /// that it makes from now on.
+    /// that it gives from now on.
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn on_hidden_error(mut self, hook: impl Fn(&redis::Error) + Send + Sync + 'static) -> Self {
-        if let Backend::Redis(_, fallback) = &mut self.backend {
+        if let Backend::Redis(_, fallback, _) = &mut self.backend {
             *fallback = Arc::new(fallback.with_hook(Arc::new(hook)));
         }
         self
@@ -196,16 +208,16 @@ impl Store {
 #[cfg(feature = "redis")]
 impl From<RedisStore> for Store {
     fn from(store: RedisStore) -> Self {
-        Self { backend: Backend::Redis(store, Arc::default()), limiters: Arc::default() }
+        Self { backend: Backend::Redis(store, Arc::default(), Arc::default()) }
     }
 }
 
 impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.backend {
-            Backend::Memory(_) => f.write_str("Store(memory)"),
+            Backend::Memory(..) => f.write_str("Store(memory)"),
             #[cfg(feature = "redis")]
-            Backend::Redis(store, _) => f.debug_tuple("Store").field(store).finish(),
+            Backend::Redis(store, ..) => f.debug_tuple("Store").field(store).finish(),
         }
     }
 }

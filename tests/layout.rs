@@ -85,7 +85,7 @@ fn no_files_import_each_other() {
     let all = sources();
     let mut left: BTreeMap<_, _> =
         all.iter().map(|(file, code)| (file.clone(), imports(file, code, &all))).collect();
-    assert!(left[Path::new("word/cas.rs")].contains(Path::new("word/slots.rs")));
+    assert!(left[Path::new("word/clocked.rs")].contains(Path::new("word/slots.rs")));
     // A file that imports none of those left, or that none of them imports, is in no cycle.
     while let Some(free) = left.iter().find_map(|(file, imports)| {
         let imported = left.values().any(|imports| imports.contains(file));

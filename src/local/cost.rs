@@ -28,7 +28,7 @@ impl Tally {
     }
 }
 
-/// What a request on several limits needs of each. [`Storage`] explains the last four.
+/// What a request on several limits needs of each. [`Storage`] explains the last five.
 pub(crate) trait AnyBucket: Send + Sync {
     fn check(&self, n: u64) -> Verdict;
     /// Takes `n`, and adds that to `tally`. Returning the grant would cost as much again in copies.
@@ -41,6 +41,8 @@ pub(crate) trait AnyBucket: Send + Sync {
     #[cfg(all(feature = "keyed", feature = "tokio"))]
     fn settle(&self, estimated: u64, actual: u64);
     fn waiter(&self, ticket: Ticket, n: u64, wait: Wait) -> Result<Waiter<'_>, Denied>;
+    #[cfg(all(feature = "keyed", feature = "tokio"))]
+    fn plan(&self) -> Option<crate::quota::Quota>;
     fn key_hash(&self) -> u64;
     fn key(&self) -> Option<Box<dyn Any>>;
     fn has_key(&self, key: Option<&dyn Any>) -> bool;
@@ -88,6 +90,11 @@ impl<'a, S: Storage<'a>> AnyBucket for Erased<'a, S> {
 
     fn waiter(&self, ticket: Ticket, n: u64, wait: Wait) -> Result<Waiter<'_>, Denied> {
         waiting::waiter(self.0, ticket, n, wait)
+    }
+
+    #[cfg(all(feature = "keyed", feature = "tokio"))]
+    fn plan(&self) -> Option<crate::quota::Quota> {
+        self.0.plan()
     }
 
     fn key_hash(&self) -> u64 {

@@ -42,6 +42,12 @@ pub(crate) trait Storage<'a>: Copy + Send + Sync + Unpin + 'a {
         false
     }
 
+    /// The key's own quota, if it has one.
+    #[cfg(all(feature = "keyed", feature = "tokio"))]
+    fn plan(self) -> Option<crate::quota::Quota> {
+        None
+    }
+
     /// This storage, naming its quota only if the key is idle.
     #[cfg(all(feature = "keyed", feature = "tokio"))]
     fn naming_only_if_idle(self) -> Self {

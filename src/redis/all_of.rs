@@ -2,7 +2,7 @@
 
 use super::bucket::RedisBucket;
 use super::error::Error;
-use super::request::{RedisCost, Request};
+use super::request::{Heard, RedisCost, Request};
 use super::wait;
 use crate::limiter::AllOf;
 use crate::verdict::Granted;
@@ -34,9 +34,7 @@ impl<'a, L: AsRef<[RedisCost<'a>]>> AllOf<L, RedisCost<'a>> {
     /// [`Error::Denied`] if any limit refuses. Nothing was taken then.
     pub async fn try_acquire(&self) -> Result<Granted, Error> {
         let Some(request) = Request::new(self.0.as_ref())? else { return Ok(Granted::UNLIMITED) };
-        let limits = request.costs.iter().zip(&request.keys);
-        let owed: Vec<_> = limits.map(|(cost, key)| cost.bucket.store().queues.owed(key)).collect();
-        request.attempt(&mut vec![None; owed.len()], &owed, 0).await
+        take(&request, &mut vec![None; request.keys.len()], None).await
     }
 
     /// Waits until every limit can meet its cost, and takes them all at that moment.
@@ -54,8 +52,21 @@ impl<'a, L: AsRef<[RedisCost<'a>]>> AllOf<L, RedisCost<'a>> {
     /// `acquire` with a longest wait, or in the urgent lane.
     pub async fn acquire_with(&self, wait: Wait) -> Result<Granted, Error> {
         let Some(request) = Request::new(self.0.as_ref())? else { return Ok(Granted::UNLIMITED) };
-        wait::wait_for(&request, wait).await
+        take(&request, &mut vec![None; request.keys.len()], Some(wait)).await
     }
+}
+
+pub(super) async fn take(
+    request: &Request<'_>,
+    heard: &mut Heard,
+    wait: Option<Wait>,
+) -> Result<Granted, Error> {
+    if let Some(wait) = wait {
+        return wait::wait_for(request, heard, wait).await;
+    }
+    let limits = request.costs.iter().zip(&request.keys);
+    let owed: Vec<_> = limits.map(|(cost, key)| cost.bucket.store().queues.owed(key)).collect();
+    request.attempt(heard, &owed, 0).await
 }
 
 impl<'a> RedisBucket<'a> {

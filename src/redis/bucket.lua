@@ -66,6 +66,64 @@ local function linger(capacity, window, peak, peak_refill)
   return math.max(window, remainder > 0 and rest + 1 or rest)
 end
 
+-- The balance that `time` of refill brings back to zero.
+local function owing_for(time, gain, period)
+  local whole, rest = divide(time, gain, 0, period)
+  if rest == 0 then return -whole, 0 end
+  return -whole - 1, period - rest
+end
+
+local function lower(tokens, fraction, other_tokens, other_fraction)
+  if other_tokens < tokens or (other_tokens == tokens and other_fraction < fraction) then
+    return other_tokens, other_fraction
+  end
+  return tokens, fraction
+end
+
+-- Brings the bucket `b` up to `age` microseconds ago, and moves it to another quota then. It does
+-- what `Balance::convert` and `Peak::with` do in process, and the reasons are given there.
+local function convert(b, capacity, gain, period, window, age)
+  age = math.min(age, b.age)
+  local tokens, fraction = refill(b.tokens, b.fraction, b.age - age, b.capacity, b.gain, b.period)
+  local most = math.max(b.peak, b.capacity)
+  if b.capacity > MOST or capacity > MOST then
+    tokens, fraction, most = capacity, 0, 0
+  else
+    local in_debt_for = math.ceil((-tokens * b.period - fraction) / b.gain)
+    fraction = divide(fraction, period, 0, b.period)
+    if window == 0 or b.window == 0 then
+      tokens = tokens + math.max(capacity - most, 0)
+    else
+      local least, least_fraction = lower(tokens, fraction, owing_for(window, gain, period))
+      tokens = tokens - math.max(b.capacity - capacity, 0)
+      if in_debt_for > 0 then
+        tokens, fraction = lower(tokens, fraction, owing_for(math.min(in_debt_for, window), gain, period))
+      end
+      if tokens < least or (tokens == least and fraction < least_fraction) then
+        tokens, fraction = least, least_fraction
+      end
+    end
+  end
+  if capacity >= most then
+    b.peak, b.peak_refill = 0, 0
+  elseif capacity < b.capacity then
+    local time, rest = divide(b.capacity, b.period, 0, b.gain)
+    b.peak, b.peak_refill = most, math.max(b.peak_refill, rest > 0 and time + 1 or time)
+  end
+  b.tokens, b.fraction = clamp(tokens, fraction, capacity, gain, period)
+  b.capacity, b.gain, b.period, b.window, b.age = capacity, gain, period, window, age
+end
+
+local function is_under(b, capacity, gain, period)
+  return b.capacity == capacity and b.gain == gain and b.period == period
+end
+
+-- Whether the bucket `b` is idle now, if it is not paused.
+local function is_idle(b)
+  local rested = b.age - linger(b.capacity, b.window, b.peak, b.peak_refill)
+  return rested >= 0 and refill(b.tokens, b.fraction, rested, b.capacity, b.gain, b.period) == b.capacity
+end
+
 -- The integer in a field, or nil. Buckets have many values in common, and parsing is slow.
 local parsed = {}
 local function parse(text)
@@ -92,8 +150,8 @@ end
 local now_text = format('%d', now)
 
 local program, cursor = ARGV[1], 1
--- The quota that the call carries. `age` is how long it has been the limiter's.
-local call_capacity, call_gain, call_period, call_window, age, naming, call_own
+-- The quota that the call carries. The limiter's last `changes` quotas start at `first_change`.
+local call_capacity, call_gain, call_period, call_window, changes, first_change, naming, call_own
 local call_capacity_text, call_rate_text, call_notes
 -- Whether one of a request's several limits has refused or failed.
 local blocked, was_gate = false, false
@@ -105,8 +163,10 @@ for visit = 1, #KEYS do
   local verb, times, more, new_quota, n, keep
   verb, times, more, new_quota, n, keep, cursor = decode('<BHBBdd', program, cursor)
   if new_quota == 1 then
-    call_capacity, call_gain, call_period, call_window, age, naming, call_capacity_text,
-      call_rate_text, cursor = decode('<dddddBss', program, cursor)
+    call_capacity, call_gain, call_period, call_window, changes, first_change =
+      decode('<ddddd', program, cursor)
+    call_capacity_text, call_rate_text, naming, cursor =
+      decode('<ssB', program, first_change + 40 * changes)
     call_own = naming >= OWN and 1 or 0
     call_notes = print_notes(call_own, call_window, 0, 0)
   end
@@ -114,11 +174,12 @@ for visit = 1, #KEYS do
   -- An absent key is full under the call's quota.
   local capacity, gain, period, window = call_capacity, call_gain, call_period, call_window
   local tokens, fraction, paused, expires, peak, peak_refill = capacity, 0, 0, 0, 0, 0
-  local notes, old_notes = call_notes, ''
+  local own, notes, old_notes = call_own, call_notes, ''
   local old_tokens, old_fraction, old_paused, refilled_at, fault
   -- `same_quota`: the stored capacity and rate are right. `stale`: a verb that may write has to,
   -- even if it is refused. `unmoved`: the stored balance still describes the key.
-  local same_quota, stale, unmoved
+  -- `left_behind`: it is idle, though not under the quota that it is stored with.
+  local same_quota, stale, unmoved, left_behind
 
   local hash = pcall('HMGET', key, 'version', 'capacity', 'rate', 'tokens', 'fraction',
     'refilled_at', 'expires_at', 'paused_for', 'quota_notes')
@@ -158,59 +219,42 @@ for visit = 1, #KEYS do
         tokens = old_tokens + tokens
         if tokens >= capacity then tokens, fraction = capacity, 0 end
       else
-        local rested = elapsed - linger(old_capacity, old_window, old_peak, old_peak_refill)
-        if paused == 0 and rested >= 0
-          and refill(old_tokens, old_fraction, rested, old_capacity, old_gain, old_period) == old_capacity
-        then
-          -- It is idle, and so the same as absent.
-          stale = false
-        elseif naming == OWN_IF_IDLE or (naming == UNNAMED and old_own == 1) then
-          -- It stays on the quota that it has, and the caller is told which that is.
-          capacity, gain, period, window = old_capacity, old_gain, old_period, old_window
-          peak, peak_refill, notes, same_quota, unmoved = old_peak, old_peak_refill, old_notes, true, true
-          tokens, fraction = refill(old_tokens, old_fraction, elapsed, capacity, gain, period)
-          stored_quotas = stored_quotas or {}
-          stored_quotas[#stored_quotas + 1] =
-            struct.pack('<dddddd', visit, capacity, gain, period, window, old_own)
-        elseif same_quota then
-          peak, peak_refill, unmoved = old_peak, old_peak_refill, true
-          notes = print_notes(call_own, window, peak, peak_refill)
-          tokens, fraction = refill(old_tokens, old_fraction, elapsed, capacity, gain, period)
-          stale = stale or notes ~= old_notes
-        else
-          -- It moves to the call's quota: now, or when that became the quota of the limiter that it
-          -- follows.
-          stale = true
-          if old_capacity <= MOST and capacity <= MOST then
-            local since = (call_own == 0 and old_own == 0) and math.min(age, elapsed) or 0
-            local most = math.max(old_peak, old_capacity)
-            tokens, fraction =
-              refill(old_tokens, old_fraction, elapsed - since, old_capacity, old_gain, old_period)
-            fraction = divide(fraction, period, 0, old_period)
-            if window == 0 or old_window == 0 then
-              tokens = tokens + math.max(capacity - most, 0)
-            elseif capacity < old_capacity then
-              -- Between hard limits the lost burst is owed, but for no longer than one window.
-              local least, rest = divide(window, gain, 0, period)
-              least, rest = rest > 0 and -least - 1 or -least, (period - rest) % period
-              local owing = tokens - (old_capacity - capacity)
-              if owing > least or (owing == least and fraction >= rest) then
-                tokens = owing
-              elseif tokens > least or (tokens == least and fraction > rest) then
-                tokens, fraction = least, rest
-              end
-            end
-            tokens, fraction = clamp(tokens, fraction, capacity, gain, period)
-            tokens, fraction = refill(tokens, fraction, since, capacity, gain, period)
-            if capacity < most then
-              peak, peak_refill = most, old_peak_refill
-              if capacity < old_capacity then
-                local time, rest = divide(old_capacity, old_period, 0, old_gain)
-                peak_refill = math.max(peak_refill, rest > 0 and time + 1 or time)
-              end
-              notes = print_notes(call_own, window, peak, peak_refill)
-            end
+        local b = { tokens = old_tokens, fraction = old_fraction, age = elapsed, capacity = old_capacity,
+          gain = old_gain, period = old_period, window = old_window, peak = old_peak,
+          peak_refill = old_peak_refill }
+        local idle, converted = paused == 0 and is_idle(b), false
+        if old_own == 0 then
+          -- A key that is under one of the limiter's earlier quotas goes through the later ones.
+          local from = changes
+          for change = 1, changes do
+            if is_under(b, decode('<ddd', program, first_change + 40 * (change - 1))) then from = change end
           end
+          for change = from, changes - 1 do
+            if idle then break end
+            convert(b, decode('<ddddd', program, first_change + 40 * change))
+            idle, converted = paused == 0 and is_idle(b), true
+          end
+        end
+
+        if idle then
+          -- It is the same as absent.
+          stale, left_behind = false, converted
+        else
+          if naming == OWN_IF_IDLE or (naming == UNNAMED and old_own == 1) then
+            -- It stays on the quota that it has, and the caller is told which that is.
+            capacity, gain, period, window, own = b.capacity, b.gain, b.period, b.window, old_own
+            stored_quotas = stored_quotas or {}
+            stored_quotas[#stored_quotas + 1] = struct.pack('<dddddd', visit, capacity, gain, period, window, own)
+          elseif not is_under(b, capacity, gain, period) then
+            -- A key that another process's limiter wrote moves over as of when ours got its quota.
+            local age = own + old_own == 0 and decode('<d', program, first_change + 40 * changes - 8) or 0
+            convert(b, capacity, gain, period, window, age)
+            converted = true
+          end
+          tokens, fraction = refill(b.tokens, b.fraction, b.age, capacity, gain, period)
+          peak, peak_refill, same_quota, unmoved = b.peak, b.peak_refill, not converted, not converted
+          notes = print_notes(own, window, peak, peak_refill)
+          stale = stale or converted or notes ~= old_notes
         end
       end
     else
@@ -287,6 +331,9 @@ for visit = 1, #KEYS do
     if not same_quota then
       fields[1], fields[2], fields[3] = 'version', '1', 'capacity'
       fields[4], fields[5], fields[6], last = call_capacity_text, 'rate', call_rate_text, 6
+      if capacity ~= call_capacity or gain ~= call_gain or period ~= call_period then
+        fields[4], fields[6] = format('%d', capacity), format('%d/%dus', gain, period)
+      end
     end
     if notes ~= old_notes then
       fields[last + 1], fields[last + 2], last = 'quota_notes', notes, last + 2
@@ -312,6 +359,8 @@ for visit = 1, #KEYS do
     local written = pcall('HSET', key, 'refilled_at', at_text, unpack(fields, 1, last))
     if expiry and type(written) == 'number' then written = pcall('EXPIREAT', key, expiry) end
     if type(written) == 'table' then fault = written.err end
+  elseif left_behind and may_write then
+    pcall('EXPIREAT', key, '1')
   end
 
   if fault then

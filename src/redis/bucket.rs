@@ -8,7 +8,7 @@ use tokio::task::coop::consume_budget;
 use super::client::Client;
 use super::error::Error;
 use super::fallback::{self, Local};
-use super::key::{self, Parts};
+use super::key::{self, KeyParts};
 use super::level::{Carried, Naming, Terms};
 use super::limiter::RedisLimiter;
 use super::script::{Instruction, Op, Report, Verb};
@@ -45,6 +45,23 @@ pub struct RedisBucket<'a> {
     pub(super) key: &'a str,
     /// `None` follows the limiter's.
     pub(super) quota: Option<Quota>,
+}
+
+/// A [`RedisBucket`] that borrows nothing.
+pub(super) struct OwnedBucket {
+    limiter: RedisLimiter,
+    key: String,
+    quota: Option<Quota>,
+}
+
+impl OwnedBucket {
+    pub(super) fn new(limiter: &RedisLimiter, key: &impl ToString, quota: Option<&Quota>) -> Self {
+        Self { limiter: limiter.clone(), key: key.to_string(), quota: quota.copied() }
+    }
+
+    pub(super) fn get(&self) -> RedisBucket<'_> {
+        RedisBucket { limiter: &self.limiter, key: &self.key, quota: self.quota }
+    }
 }
 
 impl RedisLimiter {
@@ -150,7 +167,8 @@ impl<'a> RedisBucket<'a> {
     /// `actual` one, without `await`, so it can run in `Drop` and on any thread.
     ///
     /// It is sent in the background, ahead of this store's later calls on the key. A failure goes to
-    /// [`RedisLimiter::on_hidden_error`]. [`RedisStore::flush`](super::RedisStore::flush) waits for it.
+    /// [`RedisLimiter::on_hidden_error`], and in an outage a [share](super::OnOutage::Share) is settled
+    /// in Redis's place. [`RedisStore::flush`](super::RedisStore::flush) waits for it.
     ///
     /// ```no_run
     /// use tokenwell::redis::RedisLimiter;
@@ -174,16 +192,24 @@ impl<'a> RedisBucket<'a> {
 
     pub(super) fn settle_under(&self, quota: Carried, estimated: u64, actual: u64) {
         let amount = (i128::from(estimated) - i128::from(actual)) as f64;
-        let (op, fallback) =
-            (Op { verb: Verb::Add, amount, keep: 0.0 }, self.limiter.fallback.clone());
+        let op = Op { verb: Verb::Add, amount, keep: 0.0 };
         match self.redis_key() {
             Ok(_) if amount == 0.0 => {}
             Ok(key) => {
-                let call = Arc::from([Instruction { key, quota, op }]);
-                self.store().send_later(call, move |error| fallback.reveal(&error));
+                let (call, bucket) = (Arc::from([Instruction { key, quota, op }]), self.owned());
+                self.store().send_later(call, move |error| {
+                    if bucket.get().local().covers(&error) {
+                        bucket.get().local().settle(estimated, actual);
+                    }
+                    bucket.limiter.fallback.reveal(&error);
+                });
             }
-            Err(error) => fallback.reveal(&error),
+            Err(error) => self.limiter.fallback.reveal(&error),
         }
+    }
+
+    fn owned(&self) -> OwnedBucket {
+        OwnedBucket { limiter: self.limiter.clone(), key: self.key.to_owned(), quota: self.quota }
     }
 
     /// The quota that this handle names, or else the limiter's. Only Redis knows whether the key has
@@ -203,7 +229,7 @@ impl<'a> RedisBucket<'a> {
             Some(terms) if terms == limiters.terms => {
                 Carried { naming: Naming::Limiters, ..limiters }
             }
-            Some(terms) => Carried::own(terms),
+            Some(terms) => Carried { terms, naming: Naming::Own, ..limiters },
         }
     }
 
@@ -212,7 +238,7 @@ impl<'a> RedisBucket<'a> {
         Local { fallback: &limiter.fallback, key, named: quota, limiters_quota: limiter.quota() }
     }
 
-    fn key_parts(&self) -> Result<Parts<'a>, Error> {
+    fn key_parts(&self) -> Result<KeyParts<'a>, Error> {
         key::parts(&self.limiter.limit.key_start, self.key)
     }
 
@@ -226,12 +252,12 @@ impl<'a> RedisBucket<'a> {
         let (store, parts, quota) = (self.store(), self.key_parts()?, self.carried());
         let nobody_first = n == 0 || store.queues.is_empty();
         let owed = if nobody_first { 0 } else { store.queues.owed(&key::join(parts)) };
-        let miss = match store.refusals.look(parts, quota, n.saturating_add(owed)) {
+        let miss = match store.refusals.look(parts, &quota, n.saturating_add(owed)) {
             Ok(level) => return Err(level.denied(n, owed).into()),
             Err(miss) => miss,
         };
         let op = Op { verb, amount: n as f64, keep: owed as f64 };
-        let call = Arc::from([Instruction { key: key::join(parts), quota, op }]);
+        let call = Arc::from([Instruction { key: key::join(parts), quota: quota.clone(), op }]);
         let reports = async { store.router.finish(store.router.admit(call, true)?).await };
         let Report { got, level, .. } = match reports.await {
             Ok(reports) => reports[0],

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use super::error::Error;
+use super::error::{Error, Outage};
 use super::key;
 use super::queue::Queues;
 use super::refusals::Refusals;
@@ -19,6 +19,8 @@ pub(super) struct Client {
     /// Has a receiver for each settlement on its way.
     pub(super) settling: watch::Sender<()>,
     pub(super) prefix: String,
+    /// The first server's address and database, by which two connections to it are told alike.
+    pub(super) database: String,
 }
 
 impl Client {
@@ -48,13 +50,14 @@ impl Client {
                 return None;
             }
         };
-        let (client, settling) = (self.clone(), self.settling.subscribe());
+        let (client, mut unsent) = (
+            self.clone(),
+            Unsent { on_error: Some(on_error), _pending: self.settling.subscribe() },
+        );
         Some(self.router.settings.spawn(async move {
-            match client.finish(&instructions, admitted).await {
-                Ok(_) => instructions.iter().for_each(|it| client.queues.wake_first(&it.key)),
-                Err(error) => on_error(error),
-            }
-            drop(settling);
+            let result = client.finish(&instructions, admitted).await;
+            instructions.iter().for_each(|it| client.queues.wake_first(&it.key));
+            unsent.finish(result.err());
         }))
     }
 
@@ -68,5 +71,27 @@ impl Client {
             .iter()
             .for_each(|instruction| self.refusals.forget(key::split(&instruction.key)));
         answers
+    }
+}
+
+/// A call that nobody awaits. It reports an error even if its task is dropped with the runtime.
+struct Unsent<F: FnOnce(Error)> {
+    on_error: Option<F>,
+    _pending: watch::Receiver<()>,
+}
+
+impl<F: FnOnce(Error)> Unsent<F> {
+    fn finish(&mut self, error: Option<Error>) {
+        if let Some((on_error, error)) = self.on_error.take().zip(error) {
+            on_error(error);
+        }
+    }
+}
+
+impl<F: FnOnce(Error)> Drop for Unsent<F> {
+    fn drop(&mut self) {
+        if self.on_error.is_some() {
+            self.finish(Some(Error::Outage(Outage::new(&"the store", "the runtime shut down"))));
+        }
     }
 }

@@ -56,6 +56,12 @@ impl Target {
         self.info.addr() == other.info.addr()
     }
 
+    /// Names the server and the database on it.
+    pub(super) fn database(&self) -> String {
+        let sentinel = self.sentinels.first().map(|it| it.addr().to_string()).unwrap_or_default();
+        format!("{self}/{} {sentinel}", self.info.redis_settings().db())
+    }
+
     fn primary_name(&self) -> Option<&str> {
         match self.info.addr() {
             _ if self.sentinels.is_empty() => None,

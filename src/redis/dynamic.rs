@@ -1,33 +1,20 @@
 //! [`RedisLimiter`] as a [`Limiter`]. A key's name in Redis is its printed form.
 
 use std::any::Any;
+use std::sync::OnceLock;
 
-use super::bucket::RedisBucket;
+use super::all_of;
+use super::bucket::OwnedBucket;
 use super::error::Error;
+use super::level::Carried;
 use super::limiter::RedisLimiter;
-use crate::limiter::AllOf;
+use super::request::Request;
 use crate::limiter::dynamic::{
     Adjustment, Answer, AnyCost, Kept, Key, Limiter, Refusal, RemoteCost,
 };
 use crate::quota::Quota;
+use crate::verdict::Granted;
 use crate::wait::Wait;
-
-/// A [`RedisBucket`] that borrows nothing.
-struct OwnedBucket {
-    limiter: RedisLimiter,
-    key: String,
-    quota: Option<Quota>,
-}
-
-impl OwnedBucket {
-    fn new(limiter: &RedisLimiter, key: &Key, quota: Option<&Quota>) -> Self {
-        Self { limiter: limiter.clone(), key: key.to_string(), quota: quota.copied() }
-    }
-
-    fn get(&self) -> RedisBucket<'_> {
-        RedisBucket { limiter: &self.limiter, key: &self.key, quota: self.quota }
-    }
-}
 
 impl Limiter for RedisLimiter {
     fn decide(&self, key: &Key, n: u64, quota: Option<&Quota>) -> Answer<'static> {
@@ -82,7 +69,12 @@ impl Limiter for RedisLimiter {
         n: u64,
         quota: Option<&Quota>,
     ) -> Result<AnyCost<'a>, Refusal> {
-        Ok(AnyCost(Kept::Elsewhere(Box::new(OwnedCost(OwnedBucket::new(self, key, quota), n)))))
+        let (bucket, paid_under) = (OwnedBucket::new(self, key, quota), OnceLock::new());
+        Ok(AnyCost(Kept::Elsewhere(Box::new(OwnedCost { bucket, tokens: n, paid_under }))))
+    }
+
+    fn default_quota(&self) -> Option<Quota> {
+        Some(self.quota())
     }
 
     fn set_quota(&self, quota: Quota) {
@@ -90,27 +82,37 @@ impl Limiter for RedisLimiter {
     }
 }
 
-struct OwnedCost(OwnedBucket, u64);
+struct OwnedCost {
+    bucket: OwnedBucket,
+    tokens: u64,
+    /// Once Redis has granted it, the quota to settle under.
+    paid_under: OnceLock<Carried>,
+}
 
 impl RemoteCost for OwnedCost {
     fn take_all<'a>(&self, costs: &'a [Box<dyn RemoteCost>], wait: Option<Wait>) -> Answer<'a> {
-        let typed = costs.iter().map(|cost| {
-            let Self(bucket, n) =
-                (&**cost as &dyn Any).downcast_ref().expect("no other type has the trait");
-            bucket.get().cost(*n)
-        });
-        let all = AllOf::new(typed.collect::<Vec<_>>());
+        let typed = |cost: &'a dyn RemoteCost| -> &'a Self {
+            (cost as &dyn Any).downcast_ref().expect("no other type has the trait")
+        };
+        let costs: Vec<_> = costs.iter().map(|cost| typed(&**cost)).collect();
         Answer::later(async move {
-            Ok(match wait {
-                None => all.try_acquire().await,
-                Some(wait) => all.acquire_with(wait).await,
-            }?)
+            let listed: Vec<_> = costs.iter().map(|it| it.bucket.get().cost(it.tokens)).collect();
+            let Some(mut request) = Request::new(&listed)? else { return Ok(Granted::UNLIMITED) };
+            request.gives_back = true;
+            let heard = &mut vec![None; request.keys.len()];
+            let granted = all_of::take(&request, heard, wait).await?;
+            for (cost, quota) in costs.iter().zip(request.paid_under(heard)) {
+                _ = quota.map(|quota| cost.paid_under.set(quota));
+            }
+            Ok(granted)
         })
     }
 
-    fn settle(&self, estimated: u64, actual: u64) {
-        let bucket = self.0.get();
-        bucket.settle_under(bucket.carried().only_if_idle(), estimated, actual);
+    fn settle(&self, actual: u64) {
+        match self.paid_under.get() {
+            Some(quota) => self.bucket.get().settle_under(quota.clone(), self.tokens, actual),
+            None => self.bucket.get().local().settle(self.tokens, actual),
+        }
     }
 }
 

@@ -95,6 +95,11 @@ impl<'a> Local<'a> {
         Some(shares.lend(self.key, self.named.map(|quota| share_of(quota, parts))))
     }
 
+    /// Refunds or charges the difference to the share, if there is one.
+    pub(super) fn settle(self, estimated: u64, actual: u64) {
+        self.share().inspect(|share| share.cost(0).bucket().settle(estimated, actual));
+    }
+
     /// Answers `try_acquire_up_to`, which ended in `error`.
     #[cold]
     pub(super) fn take_up_to(self, n: u64, error: Error) -> Result<u64, Error> {

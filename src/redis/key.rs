@@ -8,25 +8,25 @@ use super::error::{Error, MAX_KEY_BYTES};
 const TAG: &str = "{:";
 
 /// What a limiter's keys start with, and the user's key. Local refusals need no more than this.
-pub(super) type Parts<'a> = [&'a str; 2];
+pub(super) type KeyParts<'a> = [&'a str; 2];
 
 pub(super) fn start(prefix: &str, name: &str) -> String {
     format!("{prefix}:{name}:{TAG}")
 }
 
-pub(super) fn parts<'a>(start: &'a str, key: &'a str) -> Result<Parts<'a>, Error> {
+pub(super) fn parts<'a>(start: &'a str, key: &'a str) -> Result<KeyParts<'a>, Error> {
     match key.len() {
         0..=MAX_KEY_BYTES => Ok([start, key]),
         bytes => Err(Error::KeyTooLong { bytes }),
     }
 }
 
-pub(super) fn join([start, key]: Parts<'_>) -> String {
+pub(super) fn join([start, key]: KeyParts<'_>) -> String {
     [start, key, "}"].concat()
 }
 
 /// Undoes [`join`]. No prefix or name has a brace.
-pub(super) fn split(joined: &str) -> Parts<'_> {
+pub(super) fn split(joined: &str) -> KeyParts<'_> {
     let start = joined.find('{').map_or(0, |brace| brace + TAG.len());
     [&joined[..start], &joined[start..joined.len() - 1]]
 }

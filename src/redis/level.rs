@@ -1,6 +1,7 @@
 //! A quota in the script's integers, and the verdicts that follow from a balance it reports.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::quota::Quota;
 use crate::verdict::{Denied, Granted, Reason, Standing};
@@ -73,26 +74,19 @@ pub(super) enum Naming {
 }
 
 /// The quota that a call carries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Carried {
     pub(super) terms: Terms,
     pub(super) naming: Naming,
-    /// For the limiter's quota, when it was set, on the store's clock. Keys change over as of then.
-    pub(super) since: u64,
+    /// The limiter's last few quotas, oldest first, each with when it was set on the store's clock.
+    /// A key that follows the limiter goes through those that it has missed, as of those times.
+    pub(super) changes: Arc<[(Terms, u64)]>,
 }
 
 impl Carried {
-    pub(super) fn own(terms: Terms) -> Self {
-        Self { terms, naming: Naming::Own, since: 0 }
-    }
-
-    /// This quota for a call that follows up an earlier one, and must not undo a change since.
-    pub(super) fn only_if_idle(self) -> Self {
-        let naming = match self.naming {
-            Naming::Unnamed | Naming::Limiters => Naming::Unnamed,
-            Naming::Own | Naming::OwnIfIdle => Naming::OwnIfIdle,
-        };
-        Self { naming, ..self }
+    /// The quota of a call that follows up one which found the key under its own `terms`.
+    pub(super) fn own_if_idle(self, terms: Terms) -> Self {
+        Self { terms, naming: Naming::OwnIfIdle, ..self }
     }
 }
 

@@ -12,6 +12,9 @@ use crate::limiter::dynamic::name::check_limit_name;
 use crate::quota::Quota;
 use crate::wait::DEFAULT_MAX_WAITERS;
 
+/// How many changes of quota a key can miss, and still go through each.
+const MAX_CHANGES: usize = 3;
+
 /// A token bucket for each key, kept in Redis and shared by every process that uses it.
 ///
 /// Clones share the connection, the quota and the fallback.
@@ -45,29 +48,24 @@ impl RedisStore {
     /// Unless the name is 1 to 128 ASCII letters, digits, `-`, `_`, `.`, `@` and `/`.
     pub fn limiter(&self, name: &str, quota: Quota) -> Result<RedisLimiter, Error> {
         check_limit_name(name).map_err(Error::Invalid)?;
-        Ok(self.limiter_with(name, quota, &Fallback::default()))
-    }
-
-    /// The limit called `name`, which has been checked, with a copy of `fallback`.
-    pub(crate) fn limiter_with(
-        &self,
-        name: &str,
-        quota: Quota,
-        fallback: &Fallback,
-    ) -> RedisLimiter {
         let (key_start, quota) =
-            (key::start(&self.0.prefix, name), RwLock::new((quota, self.set_now(quota))));
-        RedisLimiter {
+            (key::start(&self.0.prefix, name), RwLock::new((quota, self.set_now(quota, &[]))));
+        Ok(RedisLimiter {
             limit: Arc::new(NamedLimit { store: self.clone(), key_start, quota }),
-            fallback: Arc::new(fallback.with_policy(fallback.policy)),
+            fallback: Arc::default(),
             max_waiters: DEFAULT_MAX_WAITERS,
-        }
+        })
     }
 
-    /// `quota` as a limiter's, from this moment on.
-    fn set_now(&self, quota: Quota) -> Carried {
-        let since = self.0.router.settings.clock.now_nanos();
-        Carried { terms: Terms::of(quota), naming: Naming::Unnamed, since }
+    /// `quota` as a limiter's from this moment on, after the `earlier` ones.
+    fn set_now(&self, quota: Quota, earlier: &[(Terms, u64)]) -> Carried {
+        let (terms, now) = (Terms::of(quota), self.0.router.settings.clock.now_nanos());
+        let recent = &earlier[earlier.len().saturating_sub(MAX_CHANGES)..];
+        Carried {
+            terms,
+            naming: Naming::Unnamed,
+            changes: [recent, &[(terms, now)]].concat().into(),
+        }
     }
 }
 
@@ -80,6 +78,11 @@ impl RedisLimiter {
     /// As for those two.
     pub async fn connect(url: &str, name: &str, quota: Quota) -> Result<Self, Error> {
         RedisStore::builder(url).connect().await?.limiter(name, quota)
+    }
+
+    /// This limiter with a copy of `fallback`.
+    pub(crate) fn with_fallback(self, fallback: &Fallback) -> Self {
+        Self { fallback: Arc::new(fallback.with_policy(fallback.policy)), ..self }
     }
 
     /// This limiter with another answer to an outage than [`OnOutage::Fail`]. [`OnOutage`] has an
@@ -131,7 +134,7 @@ impl RedisLimiter {
     pub fn set_quota(&self, quota: Quota) {
         let mut current = self.limit.quota.write().unwrap_or_else(PoisonError::into_inner);
         if std::mem::replace(&mut current.0, quota) != quota {
-            current.1 = self.store().set_now(quota);
+            current.1 = self.store().set_now(quota, &current.1.changes);
             drop(current);
             self.store().0.queues.wake_all(&self.limit.key_start);
         }
@@ -143,7 +146,7 @@ impl RedisLimiter {
     }
 
     pub(super) fn carried(&self) -> Carried {
-        self.limit.quota.read().unwrap_or_else(PoisonError::into_inner).1
+        self.limit.quota.read().unwrap_or_else(PoisonError::into_inner).1.clone()
     }
 
     /// The store that this limiter is in. [`RedisStore::flush`] has an example.

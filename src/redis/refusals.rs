@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::key::Parts;
+use super::key::KeyParts;
 use super::level::{Carried, Level};
 use crate::clock::Clock;
 use crate::sync::{Mutex, lock};
@@ -46,7 +46,7 @@ pub(super) struct Miss {
 }
 
 impl CachedRefusal {
-    fn is_of(&self, [start, key]: Parts<'_>) -> bool {
+    fn is_of(&self, [start, key]: KeyParts<'_>) -> bool {
         *self.key[1] == *key && *self.key[0] == *start
     }
 }
@@ -57,12 +57,12 @@ impl Refusals {
         Self { slots, hasher: ahash::RandomState::new(), clock }
     }
 
-    fn slot(&self, key: Parts<'_>) -> usize {
+    fn slot(&self, key: KeyParts<'_>) -> usize {
         self.hasher.hash_one(key) as usize % SLOTS
     }
 
     /// The bucket now, if a recent reply proves that it cannot hold `n` tokens yet.
-    pub(super) fn look(&self, key: Parts<'_>, quota: Carried, n: u64) -> Result<Level, Miss> {
+    pub(super) fn look(&self, key: KeyParts<'_>, quota: &Carried, n: u64) -> Result<Level, Miss> {
         let index = self.slot(key);
         let slot = lock(&self.slots[index]);
         let now = self.clock.now_nanos();
@@ -74,7 +74,7 @@ impl Refusals {
             let oldest = now.wrapping_sub(*sent);
             let most = level.after(oldest.min(TRUST_NANOS).div_ceil(1000));
             let keeps_quota = level.terms == quota.terms || !most.may_be_idle();
-            if n > 0 && oldest < TRUST_NANOS && *then == quota && keeps_quota && !most.holds(n) {
+            if n > 0 && oldest < TRUST_NANOS && then == quota && keeps_quota && !most.holds(n) {
                 return Ok(level.after(now.saturating_sub(*received) / 1000));
             }
         }
@@ -82,7 +82,12 @@ impl Refusals {
     }
 
     /// Records how the server answered a miss: with a refusal at this level, or with a grant.
-    pub(super) fn record(&self, miss: Miss, key: Parts<'_>, refused_at: Option<(Carried, Level)>) {
+    pub(super) fn record(
+        &self,
+        miss: Miss,
+        key: KeyParts<'_>,
+        refused_at: Option<(Carried, Level)>,
+    ) {
         if refused_at.is_none() && !miss.outdated {
             return;
         }
@@ -97,7 +102,7 @@ impl Refusals {
     }
 
     /// Drops what is known of `key`, and the replies about it that are still on their way.
-    pub(super) fn forget(&self, key: Parts<'_>) {
+    pub(super) fn forget(&self, key: KeyParts<'_>) {
         let mut slot = lock(&self.slots[self.slot(key)]);
         slot.epoch += 1;
         slot.refusal.take_if(|refusal| refusal.is_of(key));

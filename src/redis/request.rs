@@ -13,8 +13,8 @@ use super::error::{Error, Outage};
 use super::fallback;
 use super::level::{Carried, Level};
 use super::node::Fleet;
+use super::receipt::{self, Leg};
 use super::script::{Instruction, MAX_INSTRUCTIONS, Op, Report, Verb};
-use super::spanning::{self, Leg};
 use crate::verdict::{Denied, Granted};
 
 /// The most limits in one script run. Each takes two instructions, and half are left for other calls.
@@ -36,6 +36,10 @@ pub(super) struct Request<'a> {
     pub(super) keys: Vec<String>,
     /// Where the user first listed each bucket.
     indices: Vec<usize>,
+    /// Which of `costs` each listed one was added to.
+    places: Vec<usize>,
+    /// Whether to give the tokens back if the caller goes away during the round trip. It costs a task.
+    pub(super) gives_back: bool,
 }
 
 /// What Redis last said of each of a request's limits, if it has been asked.
@@ -45,14 +49,21 @@ impl<'a> Request<'a> {
     /// `None` if there are no costs.
     pub(super) fn new(listed: &[RedisCost<'a>]) -> Result<Option<Self>, Error> {
         let Some(first) = listed.first() else { return Ok(None) };
-        let mut request =
-            Self { store: first.bucket.store(), costs: vec![], keys: vec![], indices: vec![] };
+        let mut request = Self {
+            store: first.bucket.store(),
+            costs: vec![],
+            keys: vec![],
+            indices: vec![],
+            places: vec![],
+            gives_back: false,
+        };
         let mut places = AHashMap::new();
         for (index, cost) in listed.iter().enumerate() {
             let RedisBucket { limiter, key, quota } = cost.bucket;
-            let bucket = (Arc::as_ptr(cost.bucket.store()), &limiter.limit.key_start, key);
+            let bucket = (&cost.bucket.store().database, &limiter.limit.key_start, key);
             let new = request.costs.len();
             let at = if listed.len() == 1 { new } else { *places.entry(bucket).or_insert(new) };
+            request.places.push(at);
             if let Some(first) = request.costs.get_mut(at) {
                 first.tokens = first.tokens.saturating_add(cost.tokens);
                 first.bucket.quota = quota.or(first.bucket.quota);
@@ -93,24 +104,31 @@ impl<'a> Request<'a> {
             )
         };
         let mut runs = self.runs();
-        if let [limits] = &*runs {
+        if let ([limits], false) = (&*runs, self.gives_back) {
             let result = take(heard, limits).run().await;
             hear(heard, &runs, [result]);
             return self.verdict(heard, owed);
         }
-
-        // Asking first keeps a request that one limit refuses from draining the others meanwhile.
-        let probes: Vec<_> = runs.iter().map(|limits| leg(heard, limits, &[Verb::Probe])).collect();
-        hear(heard, &runs, join_all(probes.iter().map(Leg::run)).await);
-        self.refusal(heard, owed)?;
-        if let Some((_, error)) =
-            failures(heard).find(|(at, error)| !self.costs[*at].bucket.local().covers(error))
-        {
-            return Err(error.clone());
+        if runs.len() > 1 {
+            // Asking first keeps a request that one limit refuses from draining the others meanwhile.
+            let probes: Vec<_> =
+                runs.iter().map(|limits| leg(heard, limits, &[Verb::Probe])).collect();
+            hear(heard, &runs, join_all(probes.iter().map(Leg::run)).await);
+            self.refusal(heard, owed)?;
+            if let Some((_, error)) =
+                failures(heard).find(|(at, error)| !self.costs[*at].bucket.local().covers(error))
+            {
+                return Err(error.clone());
+            }
+            runs.retain(|limits| matches!(heard[limits[0]], Some(Ok(_))));
         }
-        runs.retain(|limits| matches!(heard[limits[0]], Some(Ok(_))));
         let legs = runs.iter().map(|limits| take(heard, limits)).collect();
-        let taking = self.store.router.settings.spawn(spanning::take(legs)).await;
+        let taking = self
+            .store
+            .router
+            .settings
+            .spawn(receipt::take(legs, self.store.settling.subscribe()))
+            .await;
         let (results, receipt) =
             taking.map_err(|error| Error::Outage(Outage::new(&"the store", error)))?;
         hear(heard, &runs, results);
@@ -147,10 +165,19 @@ impl<'a> Request<'a> {
     fn carried(&self, at: usize, heard: &Heard) -> Carried {
         let bucket = self.costs[at].bucket;
         match &heard[at] {
-            Some(Ok(Report { own: true, level, .. })) => Carried::own(level.terms).only_if_idle(),
+            Some(Ok(Report { own: true, level, .. })) => {
+                bucket.limiter.carried().own_if_idle(level.terms)
+            }
             Some(Ok(_)) => bucket.limiter.carried(),
             _ => bucket.carried(),
         }
+    }
+
+    /// After a grant, the quota to settle each listed cost under. `None` where a fallback answered.
+    pub(super) fn paid_under(&self, heard: &Heard) -> impl Iterator<Item = Option<Carried>> {
+        self.places
+            .iter()
+            .map(|&at| matches!(heard[at], Some(Ok(_))).then(|| self.carried(at, heard)))
     }
 
     /// The refusal with the longest wait, if any limit has refused.

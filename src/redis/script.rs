@@ -121,15 +121,15 @@ impl<'a> Run<'a> {
         run
     }
 
-    fn quota_of(&self, visit: usize) -> Carried {
-        self.visits[visit].instruction.quota
+    fn quota_of(&self, visit: usize) -> &Carried {
+        &self.visits[visit].instruction.quota
     }
 
     /// A visit looks once at which quota the key is under. Any verb but a take or a check may leave
     /// the key idle, and so under another.
     fn can_join(&self, visit: usize, instruction: &Instruction) -> bool {
         let last = self.repeats[self.visits[visit].last].op.verb;
-        self.quota_of(visit) == instruction.quota
+        self.quota_of(visit) == &instruction.quota
             && matches!(last, Verb::Take | Verb::Check | Verb::UpTo)
     }
 
@@ -162,11 +162,11 @@ impl<'a> Run<'a> {
 
     /// The command, with the script named by its digest or sent `in_full`.
     pub(super) fn command(&self, in_full: bool, settings: &ClientSettings) -> Cmd {
-        let mut program = Vec::with_capacity(96 + 21 * self.repeats.len());
+        let mut program = Vec::with_capacity(160 + 21 * self.repeats.len());
         let (mut current, now) = (None, settings.clock.now_nanos());
         for index in self.in_order() {
             let Repeat { op, times, visit, next } = self.repeats[index];
-            let quota @ Carried { terms, naming, since } = self.quota_of(visit);
+            let quota @ Carried { terms, naming, changes } = self.quota_of(visit);
             let new_quota = current.replace(quota) != Some(quota);
             program.push(op.verb as u8);
             program.extend(times.to_le_bytes());
@@ -174,18 +174,18 @@ impl<'a> Run<'a> {
             program.extend(op.amount.to_le_bytes());
             program.extend(op.keep.to_le_bytes());
             if new_quota {
-                for number in [
-                    terms.capacity,
-                    terms.gain,
-                    terms.period,
-                    terms.window,
-                    now.saturating_sub(since) / 1000,
-                ] {
-                    program.extend((number as f64).to_le_bytes());
-                }
-                program.push(naming as u8);
+                let mut put = |terms: &Terms, last: u64| {
+                    for number in [terms.capacity, terms.gain, terms.period, terms.window, last] {
+                        program.extend((number as f64).to_le_bytes());
+                    }
+                };
+                put(terms, changes.len() as u64);
+                changes
+                    .iter()
+                    .for_each(|(terms, since)| put(terms, now.saturating_sub(*since) / 1000));
                 // Writing to a vector cannot fail.
                 let _ = write!(program, "{}\0{}\0", terms.capacity, terms.rate());
+                program.push(*naming as u8);
             }
         }
         let keys = self.visits.iter().map(|visit| &visit.instruction.key);
@@ -243,7 +243,7 @@ impl<'a> Run<'a> {
             }
             let [got, tokens, fraction, paused] = row_of[index];
             let Carried { terms, naming, .. } = self.quota_of(visit);
-            let carried = (terms, matches!(naming, Naming::Own | Naming::OwnIfIdle));
+            let carried = (*terms, matches!(naming, Naming::Own | Naming::OwnIfIdle));
             let (terms, own) = stored_quota_of.get(&visit).copied().unwrap_or(carried);
             let level = Level::new(terms, tokens as i64, fraction as u64, paused as u64);
             // The first `got` of a repeat were granted, and the level is what the last one left.

@@ -212,6 +212,7 @@ impl StoreBuilder {
         }
         let (refusals, settling) = (Refusals::new(clock), watch::Sender::new(()));
         Ok(RedisStore(Arc::new(Client {
+            database: router.seeds[0].target.database(),
             router,
             refusals,
             queues: Queues::default(),

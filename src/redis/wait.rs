@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::error::Error;
 use super::level::Level;
 use super::queue::RedisWaiter;
-use super::request::{Request, levels};
+use super::request::{Heard, Request, levels};
 use crate::clock::nanos;
 use crate::quota::TIMER_SLACK;
 use crate::verdict::{Granted, Reason};
@@ -18,26 +18,29 @@ const POLL: u64 = 250_000_000;
 
 /// A waiter takes its tokens up to [`TIMER_SLACK`] before they are due, and then sleeps until they
 /// are. So a timer that is late by that much loses no refill, and no waiter returns early.
-pub(super) async fn wait_for(request: &Request<'_>, wait: Wait) -> Result<Granted, Error> {
+pub(super) async fn wait_for(
+    request: &Request<'_>,
+    heard: &mut Heard,
+    wait: Wait,
+) -> Result<Granted, Error> {
     let (queues, start) = (&request.store.queues, Instant::now());
     let time_left = || wait.longest.map(|longest| longest.saturating_sub(nanos(start.elapsed())));
     let place = queues.arrive(wait.urgent);
     let mut waiter: Option<RedisWaiter<'_>> = None;
-    let mut heard = vec![None; request.keys.len()];
     loop {
         let has_turn = waiter.as_ref().is_some_and(RedisWaiter::has_turn);
         let ahead =
             if has_turn { vec![0; request.keys.len()] } else { queues.ahead(&request.keys, place) };
-        // For a waiter in the middle of the queue, `ahead` counts the whole lane, so the wait is only a bound.
+        // For a waiter that has joined and is not first, `ahead` counts those behind it too.
         let wait_is_exact = has_turn || waiter.is_none();
         let lend_micros = time_left().unwrap_or(u64::MAX).min(TIMER_SLACK) / 1000;
 
-        let denied = match request.attempt(&mut heard, &ahead, lend_micros).await {
+        let denied = match request.attempt(heard, &ahead, lend_micros).await {
             Ok(granted) => {
                 if let Some(mut waiter) = waiter {
-                    waiter.spare = Some(levels(&heard).map(spare).collect());
+                    waiter.spare = Some(levels(heard).map(spare).collect());
                 }
-                let paid = levels(&heard).zip(&request.costs).filter(|(_, cost)| cost.tokens > 0);
+                let paid = levels(heard).zip(&request.costs).filter(|(_, cost)| cost.tokens > 0);
                 let due = paid.filter_map(|(level, _)| Some(level?.wait_for(0))).max();
                 if let Some(due @ 1..) = due {
                     sleep(Duration::from_nanos(due)).await;

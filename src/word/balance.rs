@@ -233,10 +233,14 @@ impl Balance {
         let kept = (i128::from(self.units) << new.shift) >> old.shift;
         full.with(match quota.window() {
             // The old burst may just have gone out, and the new rate leaves room only for the new
-            // burst. So the difference is owed. After a whole window nothing old counts any more.
+            // burst, so the difference is owed. Debt lasts no less long than it would have, since an
+            // earlier change may have left it. After a whole window nothing old counts any more.
             window @ 1.. if was_hard => {
-                let owed = new.units(old.capacity.saturating_sub(new.capacity));
-                (kept - owed).max(kept.min(-new.refill(window)))
+                let mut units = kept - new.units(old.capacity.saturating_sub(new.capacity));
+                if self.units < 0 {
+                    units = units.min(-new.refill(self.wait_for(0, 0)));
+                }
+                units.max(kept.min(-new.refill(window)))
             }
             _ => kept + new.units(new.capacity.saturating_sub(old.capacity.max(peak))),
         })

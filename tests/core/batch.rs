@@ -14,11 +14,8 @@ fn a_batch_on_a_keyed_limiter_gets_the_verdicts_of_single_calls() {
         let [(batched, one), (single, other)] = [(); 2].map(|()| keyed::<String>("2/s burst 9"));
         let (batched, single) = (batched.with_max_keys(max_keys), single.with_max_keys(max_keys));
         for _ in 0..30 {
-            let (spread, key, event) = (
-                [2, 5, 40, 3000][rng.usize(..4)],
-                &*keys[rng.usize(..4)],
-                rng.u8(..6),
-            );
+            let (spread, key, event) =
+                ([2, 5, 40, 3000][rng.usize(..4)], &*keys[rng.usize(..4)], rng.u8(..6));
             let time = secs(f64::from(rng.u8(..12)) / 2.0);
             for (limiter, clock) in [(&batched, &one), (&single, &other)] {
                 match event {

@@ -306,3 +306,26 @@ fn public_types_can_be_shared_and_are_small() {
             && shared::<Result<Quota, tokenwell::QuotaError>>() < 128
     );
 }
+
+#[test]
+fn no_window_holds_more_than_the_largest_hard_limit_through_any_changes() {
+    for seed in crate::common::seeds(300) {
+        let (mut rng, clock) = (fastrand::Rng::with_seed(seed), ManualClock::new());
+        let any_limit = |rng: &mut fastrand::Rng| {
+            let limit = [10, 30, 100, 100][rng.usize(..4)];
+            Quota::at_most(limit, secs(20.0), rng.u64(1..limit)).unwrap()
+        };
+        let bucket = TokenBucket::with_clock(any_limit(&mut rng), clock.clone());
+        let mut taken = Vec::new();
+        for _ in 0..300 {
+            taken.push(
+                bucket.try_acquire_up_to([0, 100][usize::from(rng.u8(..20) <= seed as u8 % 20)]),
+            );
+            while rng.u8(..8) == 0 {
+                bucket.set_quota(any_limit(&mut rng));
+            }
+            clock.advance(secs(1.0));
+        }
+        assert!(taken.windows(21).all(|window| window.iter().sum::<u64>() <= 100), "seed {seed}");
+    }
+}

@@ -226,10 +226,11 @@ fn restoring_an_older_record_neither_raises_a_plans_balance_nor_ends_the_plan() 
     limiter.bucket_with(&2, quota("500/day")).try_acquire(30).unwrap();
     let older = limiter.save();
     let plan = quota("100000/day");
-    [1, 2].iter().for_each(|key| limiter.bucket_with(key, plan).set_available(40_000));
+    limiter.bucket_with(&1, plan).set_available(40_000);
+    limiter.bucket_with(&2, plan).set_available(99_999);
     limiter.restore(&older, Duration::ZERO).unwrap();
     let found = [1, 2].map(|key| (limiter.bucket(&key).available(), limiter.bucket(&key).quota()));
-    assert_eq!(found, [(70.0, plan), (470.0, plan)]);
+    assert_eq!(found, [(40_000.0, plan), (99_970.0, plan)]);
 }
 
 #[cfg(feature = "serde")]

@@ -100,3 +100,13 @@ fn charges_and_pauses_pass_the_limit_only_up_to_a_bound_and_no_key_escapes_them(
         assert!(limiter.try_acquire(&99_999, 1).is_ok());
     }
 }
+
+#[test]
+fn endless_pauses_that_found_no_room_hold_new_keys_back_for_an_hour_at_most() {
+    let (limiter, clock) = keyed::<u64>("1/s");
+    let limiter = limiter.with_max_keys(10);
+    (0..9000).for_each(|key| limiter.bucket(&key).pause_for(std::time::Duration::MAX));
+    (0..9000).for_each(|key| limiter.bucket(&key).resume());
+    clock.advance(secs(3600.0));
+    assert!((10_000..10_010).all(|key| limiter.try_acquire(&key, 1).is_ok()));
+}

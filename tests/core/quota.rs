@@ -132,7 +132,7 @@ fn text_as_people_type_it() {
     ];
     for (expected, texts) in groups {
         for text in texts {
-            assert_eq!(text.parse(), Ok(expected.clone().unwrap()), "{text:?}");
+            assert_eq!(text.parse(), Ok(expected.unwrap()), "{text:?}");
         }
     }
 }

@@ -125,21 +125,64 @@ async fn a_permit_needs_one_cost_for_each_limit() {
 }
 
 #[tokio::test]
-async fn a_fallbacks_permit_refunds_nothing_to_the_store() {
-    let mut server = Server::start();
-    let store = Store::from(redis_store(&server, &clock()).await).on_outage(OnOutage::Allow);
-    let limiter = store.limiter("test", quota("100/day")).unwrap();
+async fn a_permit_that_named_no_quota_is_settled_under_the_plan_that_granted_it() {
+    in_both_stores(async |store, clock| {
+        let limiter = store.limiter("test", quota("100/day")).unwrap();
+        limiter.bucket_with("k", quota("5000/s")).try_acquire(1).await.unwrap();
+        let permit = limiter.bucket("k").try_reserve(1000).await.unwrap();
+        clock.advance(secs(5.0));
+        permit.settle([4000]);
+        assert_eq!(left(&limiter, "k").await, 2000.0);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn each_limit_of_a_permit_is_settled_with_whoever_granted_it() {
+    let (mut server, other) = (Server::start(), Server::start());
+    let half = OnOutage::Share(2.try_into().unwrap());
+    let down = Store::from(redis_store(&server, &clock()).await).on_outage(half);
+    let stores =
+        [down, redis_store(&other, &clock()).await.into(), Store::memory_with_clock(clock())];
+    let limiters = stores.each_ref().map(|store| store.limiter("test", quota("100/day")).unwrap());
     server.kill();
-    let [unused, over] =
-        [limiter.bucket("k").try_reserve(40).await, limiter.bucket("k").try_reserve(40).await];
+    let all = AllOf::new(limiters.each_ref().map(|limiter| limiter.bucket("k").cost(20)));
+    let [first, second] = [all.try_reserve().await.unwrap(), all.try_reserve().await.unwrap()];
+    assert!(first.granted().is_fallback());
+    first.settle([25, 5, 5]);
+    assert_eq!(limiters[0].try_acquire("k", 0).await.unwrap().remaining(), 50 - 25 - 20);
+
     server.restart();
-    while limiter.bucket("k").set_available(10).await.is_err() {
+    while limiters[0].bucket("k").set_available(10).await.is_err() {
         tokio::time::sleep(secs(0.01)).await;
     }
-    unused.unwrap().refund();
-    over.unwrap().settle([43]);
+    second.refund();
+    for (limiter, expected) in limiters.iter().zip([10.0, 95.0, 95.0]) {
+        assert_eq!(left(limiter, "k").await, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_reservation_that_is_dropped_during_its_round_trip_costs_nothing() {
+    let server = Server::start();
+    let store = Store::from(redis_store(&server, &clock()).await);
+    let limiter = store.limiter("test", quota("100/day")).unwrap();
+    assert!(limiter.bucket("k").try_reserve(60).now_or_never().is_none());
     store.flush().await;
-    assert_eq!(left(&limiter, "k").await, 7.0);
+    assert_eq!((server.calls("hset"), left(&limiter, "k").await), (2, 100.0));
+}
+
+#[tokio::test]
+async fn a_limiter_has_the_outage_policy_of_the_store_that_gave_it() {
+    let mut server = Server::start();
+    let strict = Store::from(redis_store(&server, &clock()).await);
+    let open = strict.clone().on_outage(OnOutage::Allow);
+    server.kill();
+    for (store, allows) in [(&open, true), (&strict, false), (&open, true)] {
+        let limiter = store.limiter("login", quota("5/min")).unwrap();
+        assert_eq!(limiter.try_acquire(&7, 1).await.is_ok(), allows);
+        assert_eq!(limiter.default_quota(), Some(quota("5/min")));
+    }
 }
 
 #[tokio::test]

@@ -95,6 +95,8 @@ impl Bucket {
             new.capacity
         } else if old.window > 0.0 && new.window > 0.0 {
             let lowered = self.balance - (old.capacity - new.capacity).max(0.0);
+            let as_long = self.balance * new.rate / old.rate;
+            let lowered = if self.balance < 0.0 { lowered.min(as_long) } else { lowered };
             lowered.max(self.balance.min(-new.rate * new.window))
         } else {
             self.balance + if adds { (new.capacity - peak).max(0.0) } else { 0.0 }

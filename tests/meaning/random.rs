@@ -27,8 +27,10 @@ struct Run<'a> {
     clock: ManualClock,
     model: Model,
     on_set_quota: OnSetQuota,
-    /// The server whose keys expire, with the limit's name.
+    /// The server whose keys expire.
     expires: Option<&'a Server>,
+    /// The limiter's quotas since every key last had a call, oldest first.
+    unseen: Vec<Plan>,
     seed: u64,
     log: Vec<String>,
 }
@@ -55,7 +57,18 @@ impl Run<'_> {
         }
         let model = Model::new(tick, plans[0], on_set_quota);
         let (expires, log) = (None, vec![format!("under {:?}", plans[0])]);
-        Self { rng, tick, plans, clock: clock(), model, on_set_quota, expires, seed, log }
+        Self {
+            rng,
+            tick,
+            plans,
+            clock: clock(),
+            model,
+            on_set_quota,
+            expires,
+            unseen: vec![plans[0]],
+            seed,
+            log,
+        }
     }
 
     fn first_quota(&self) -> Quota {
@@ -130,15 +143,24 @@ impl Run<'_> {
 
     async fn set_quota(&mut self, subject: &Subject) {
         let plan = self.plans[self.rng.usize(..self.plans.len())];
+        if self.unseen.contains(&plan) || self.unseen.len() > 3 {
+            self.deliver_quotas(subject).await;
+        }
         self.log.push(format!("set_quota({plan:?})"));
         subject.set_quota(plan.quota(self.tick));
         self.model.set_quota(KEYS[0], plan);
-        // A new quota reaches Redis with each key's next call. `cases.rs` covers a late one.
-        if self.on_set_quota == OnSetQuota::RemembersCapacity {
+        self.unseen.push(plan);
+    }
+
+    /// A new quota reaches Redis with each key's next call. docs/redis.md says when that is too late
+    /// to make no difference, and this makes those calls in time. `cases.rs` has one after a delay.
+    async fn deliver_quotas(&mut self, subject: &Subject) {
+        if self.unseen.len() > 1 && self.on_set_quota == OnSetQuota::RemembersCapacity {
             for key in KEYS {
                 self.call(subject, Target { key, quota: None }, Verb::Refund(0)).await;
             }
         }
+        self.unseen.drain(..self.unseen.len() - 1);
     }
 
     /// Saves the keys, lets time pass, and restores them into a new limiter.
@@ -157,8 +179,11 @@ impl Run<'_> {
     async fn against(mut self, mut subject: Subject) {
         for _ in 0..120 {
             match self.rng.u8(..40) {
-                0..=7 => _ = self.advance(),
-                8 => self.set_quota(&subject).await,
+                0..=6 => {
+                    self.deliver_quotas(&subject).await;
+                    self.advance();
+                }
+                7 | 8 => self.set_quota(&subject).await,
                 9 => self.restart(&mut subject),
                 10..=13 => self.take_all(&subject).await,
                 _ => {

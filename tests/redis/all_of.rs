@@ -180,3 +180,11 @@ async fn waiting_on_one_limit_neither_banks_nor_holds_up_another() {
         }
     });
 }
+
+#[tokio::test]
+async fn one_bucket_through_two_connections_is_added_up_too() {
+    let rig = Rig::new().await;
+    let (ours, theirs) = (rig.limiter("100/h"), rig.stranger("100/h").await);
+    let twice = AllOf::new([ours.bucket("k").cost(60), theirs.bucket("k").cost(60)]);
+    assert_eq!(denied(twice.try_acquire().await).retry_after(), None);
+}

@@ -198,6 +198,8 @@ async fn a_share_limits_in_process_until_redis_is_back() {
     let hours = refusal.retry_after().unwrap().as_secs_f64() / 3600.0;
     assert_eq!((hours.round(), refusal.is_fallback()), (8.0, true));
     assert_eq!(hidden.lock().unwrap().len(), 2);
+    bucket.settle(3, 1);
+    assert_eq!(drain(&limiter, "k").await, 2);
     outage(limiter.try_acquire("too large for the share", 4).await);
     for (text, share) in [("400/day", 100), ("1 per 365 days", 1), ("1 per 365 days burst 10", 2)] {
         let plan = limiter.bucket_with(text, quota(text));

@@ -19,11 +19,13 @@ pub(crate) enum Kept<'a> {
 
 /// A cost at a limit on a server.
 pub(crate) trait RemoteCost: Any + Send + Sync {
-    /// Takes all of `costs` or none. They are all of this one's type.
+    /// Takes all of `costs` or none. They are all of this one's type. If the answer is dropped
+    /// during a round trip, what that takes is given back.
     fn take_all<'a>(&self, costs: &'a [Box<dyn RemoteCost>], wait: Option<Wait>) -> Answer<'a>;
 
-    /// Starts to refund or charge the difference, naming the quota only if the key is idle.
-    fn settle(&self, estimated: u64, actual: u64);
+    /// After a grant, starts to refund or charge the difference to whoever granted it. A key that has
+    /// gone idle meanwhile is put back on the quota that it was granted under.
+    fn settle(&self, actual: u64);
 }
 
 impl<'a> From<Cost<'a>> for AnyCost<'a> {

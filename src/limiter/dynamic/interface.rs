@@ -54,6 +54,11 @@ pub trait Limiter: Send + Sync + 'static {
     /// Changes the quota of every key that has none of its own.
     fn set_quota(&self, quota: Quota);
 
+    /// The quota of every key that has none of its own. This crate's limiters always know it.
+    fn default_quota(&self) -> Option<Quota> {
+        None
+    }
+
     /// Whether keys matter. If not, a request needs none.
     fn is_keyed(&self) -> bool {
         true
@@ -144,6 +149,11 @@ impl<L: Limiter + ?Sized> Limiter for Arc<L> {
     #[inline]
     fn set_quota(&self, quota: Quota) {
         L::set_quota(self, quota);
+    }
+
+    #[inline]
+    fn default_quota(&self) -> Option<Quota> {
+        L::default_quota(self)
     }
 
     #[inline]

@@ -156,7 +156,7 @@ impl fmt::Debug for Key {
     }
 }
 
-/// What can name a bucket of a [`Limiter`](super::Limiter): text, an address, or a [`Key`].
+/// What can name a bucket of a [`Limiter`](super::Limiter): text, a number, an address, or a [`Key`].
 ///
 /// ```
 /// use tokenwell::{AsKey, Key};
@@ -190,6 +190,13 @@ impl AsKey for String {
     #[inline]
     fn as_key(&self) -> Result<Cow<'_, Key>, Refusal> {
         self.as_str().as_key()
+    }
+}
+
+/// The same key as its digits.
+impl AsKey for u64 {
+    fn as_key(&self) -> Result<Cow<'_, Key>, Refusal> {
+        Key::text(&self.to_string()).map(Cow::Owned)
     }
 }
 

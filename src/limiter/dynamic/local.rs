@@ -54,6 +54,10 @@ macro_rules! verbs {
             )
         }
 
+        fn default_quota(&self) -> Option<Quota> {
+            Some(self.quota())
+        }
+
         fn set_quota(&self, quota: Quota) {
             self.set_quota(quota);
         }

@@ -1,10 +1,11 @@
 //! [`Permit`]: tokens taken on an estimate, and settled when the cost is known.
 
+use std::fmt;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::any_cost::{AnyCost, Kept};
+use super::any_cost::{AnyCost, Kept, RemoteCost};
 use super::interface::Limiter;
 use super::key::Key;
 use crate::quota::Quota;
@@ -16,10 +17,10 @@ use crate::verdict::Granted;
 /// its [cost](Self::set_cost). A cost that was never set stays at the estimate. It is `'static` and
 /// `Send`, so it can ride in a response body, and settle when the client goes.
 ///
-/// A charge may leave debt. If the key has had another quota named since, it stays on that. Redis is
-/// told in the background, ahead of this process's later calls; [`Store::flush`](crate::Store::flush)
-/// waits for that. A permit that a [fallback](Granted::is_fallback) granted refunds nothing, since
-/// the store was never charged.
+/// A charge may leave debt. It goes to the key under the quota that the key has by then, or if the key
+/// has gone idle, under the one that granted the permit. Redis is told in the background, ahead of this
+/// process's later calls; [`Store::flush`](crate::Store::flush) waits for that. A limit that a
+/// [fallback](Granted::is_fallback) answered for is settled with that fallback, and not with Redis.
 ///
 /// ```
 /// use tokenwell::{AllOf, Store};
@@ -40,30 +41,31 @@ use crate::verdict::Granted;
 /// assert_eq!(words.bucket("acme").check(0).await?.remaining(), 4000);
 /// # Ok(()) }
 /// ```
-#[derive(Debug)]
 #[must_use = "dropping it keeps the estimate"]
 pub struct Permit {
     granted: Granted,
     estimates: SmallVec<[Estimate; 1]>,
 }
 
-#[derive(Debug)]
 struct Estimate {
-    limiter: Arc<dyn Limiter>,
-    key: Key,
-    quota: Option<Quota>,
+    paid: PaidAt,
     taken: u64,
     cost: u64,
 }
 
+/// Where an estimate was paid.
+pub(super) enum PaidAt {
+    /// With the key's own quota then, if it had one.
+    Here(Arc<dyn Limiter>, Key, Option<Quota>),
+    Elsewhere(Box<dyn RemoteCost>),
+}
+
 impl Permit {
-    pub(super) fn new(
-        granted: Granted,
-        taken: impl Iterator<Item = (Arc<dyn Limiter>, Key, Option<Quota>, u64)>,
-    ) -> Self {
-        let estimate =
-            |(limiter, key, quota, taken)| Estimate { limiter, key, quota, taken, cost: taken };
-        Self { granted, estimates: taken.map(estimate).collect() }
+    pub(super) fn new(granted: Granted, taken: impl Iterator<Item = (PaidAt, u64)>) -> Self {
+        Self {
+            granted,
+            estimates: taken.map(|(paid, taken)| Estimate { paid, taken, cost: taken }).collect(),
+        }
     }
 
     /// The verdict on the estimate.
@@ -120,15 +122,26 @@ impl Drop for Permit {
     fn drop(&mut self) {
         // Charges go first. If a bucket is listed twice, a refund could otherwise overflow.
         let charges = self.estimates.iter().filter(|it| it.cost > it.taken);
-        let refunds =
-            self.estimates.iter().filter(|it| it.cost < it.taken && !self.granted.is_fallback());
-        for Estimate { limiter, key, quota, taken, cost } in charges.chain(refunds) {
-            match limiter.cost_at(key, *taken, quota.as_ref()) {
-                Ok(AnyCost(Kept::Here(here))) => here.bucket().settle(*taken, *cost),
-                Ok(AnyCost(Kept::Elsewhere(elsewhere))) => elsewhere.settle(*taken, *cost),
-                // The same call succeeded when the estimate was taken.
-                Err(_) => {}
+        let refunds = self.estimates.iter().filter(|it| it.cost < it.taken);
+        for Estimate { paid, taken, cost } in charges.chain(refunds) {
+            match paid {
+                PaidAt::Here(limiter, key, plan) => {
+                    // The same call gave this when the estimate was taken.
+                    if let Ok(AnyCost(Kept::Here(here))) =
+                        limiter.cost_at(key, *taken, plan.as_ref())
+                    {
+                        here.bucket().settle(*taken, *cost);
+                    }
+                }
+                PaidAt::Elsewhere(elsewhere) => elsewhere.settle(*cost),
             }
         }
+    }
+}
+
+impl fmt::Debug for Permit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let costs: Vec<_> = self.estimates.iter().map(|estimate| estimate.cost).collect();
+        f.debug_struct("Permit").field("granted", &self.granted).field("costs", &costs).finish()
     }
 }

@@ -48,6 +48,17 @@ pub enum Refusal {
     Unsupported(&'static str),
 }
 
+impl Refusal {
+    /// [`Denied::retry_after`] if this is the limit's own refusal, and otherwise `None`.
+    ///
+    /// ```
+    /// assert_eq!(tokenwell::Refusal::KeyTooLong.retry_after(), None);
+    /// ```
+    pub fn retry_after(&self) -> Option<std::time::Duration> {
+        if let Self::Denied(denied) = self { denied.retry_after() } else { None }
+    }
+}
+
 impl From<Denied> for Refusal {
     #[inline]
     fn from(denied: Denied) -> Self {

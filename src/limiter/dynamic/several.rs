@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::any_cost::{Kept, RemoteCost};
 use super::interface::Limiter;
 use super::key::Key;
-use super::permit::Permit;
+use super::permit::{PaidAt, Permit};
 use super::refusal::Refusal;
 use crate::limiter::all_of::{AllOf, take_before};
 use crate::local::Cost;
@@ -55,7 +55,7 @@ impl<'a, L: AsRef<[LimiterCost<'a>]>> AllOf<L, LimiterCost<'a>> {
     /// # Errors
     /// [`Refusal::Denied`] if any limit refuses. Nothing was taken then.
     pub async fn try_acquire(&self) -> Result<Granted, Refusal> {
-        take(self.0.as_ref(), None).await
+        Sorted::new(self.0.as_ref())?.take(None).await
     }
 
     /// Waits until every limit can meet its cost, and takes them all at that moment.
@@ -68,12 +68,12 @@ impl<'a, L: AsRef<[LimiterCost<'a>]>> AllOf<L, LimiterCost<'a>> {
 
     /// `acquire` with a longest wait, or in the urgent lane.
     pub async fn acquire_with(&self, wait: Wait) -> Result<Granted, Refusal> {
-        take(self.0.as_ref(), Some(wait)).await
+        Sorted::new(self.0.as_ref())?.take(Some(wait)).await
     }
 
     /// `try_acquire` for costs that are estimates. [`Permit`] has an example.
     pub async fn try_reserve(&self) -> Result<Permit, Refusal> {
-        Ok(permit(self.0.as_ref(), self.try_acquire().await?))
+        reserve(self.0.as_ref(), None).await
     }
 
     /// `acquire` for costs that are estimates.
@@ -83,15 +83,27 @@ impl<'a, L: AsRef<[LimiterCost<'a>]>> AllOf<L, LimiterCost<'a>> {
 
     /// `acquire_with` for costs that are estimates.
     pub async fn reserve_with(&self, wait: Wait) -> Result<Permit, Refusal> {
-        Ok(permit(self.0.as_ref(), self.acquire_with(wait).await?))
+        reserve(self.0.as_ref(), Some(wait)).await
     }
 }
 
-fn permit(costs: &[LimiterCost<'_>], granted: Granted) -> Permit {
-    let estimate = |cost: &LimiterCost<'_>| {
-        Some((Arc::clone(cost.limiter), cost.key.as_deref()?.clone(), cost.quota, cost.tokens))
+async fn reserve(costs: &[LimiterCost<'_>], wait: Option<Wait>) -> Result<Permit, Refusal> {
+    let sorted = Sorted::new(costs)?;
+    let granted = sorted.take(wait).await?;
+    let (mut here, mut elsewhere) =
+        (sorted.here_at.iter().zip(&sorted.here).peekable(), sorted.elsewhere.into_iter());
+    let paid = |(index, cost): (usize, &LimiterCost<'_>)| {
+        let paid = match here.next_if(|(at, _)| **at == index) {
+            Some((_, here)) => PaidAt::Here(
+                Arc::clone(cost.limiter),
+                cost.key.as_deref()?.clone(),
+                here.bucket().plan(),
+            ),
+            None => PaidAt::Elsewhere(elsewhere.next()?),
+        };
+        Some((paid, cost.tokens))
     };
-    Permit::new(granted, costs.iter().filter_map(estimate))
+    Ok(Permit::new(granted, costs.iter().enumerate().filter_map(paid)))
 }
 
 /// A request's costs by where they are kept, and the places at which the caller listed them.
@@ -103,26 +115,30 @@ struct Sorted<'a> {
     elsewhere_at: Vec<usize>,
 }
 
-async fn take(costs: &[LimiterCost<'_>], wait: Option<Wait>) -> Result<Granted, Refusal> {
-    let mut sorted = Sorted::default();
-    for (index, LimiterCost { limiter, key, quota, tokens }) in costs.iter().enumerate() {
-        let key = key.as_deref().ok_or(Refusal::KeyTooLong)?;
-        match limiter.cost_at(key, *tokens, quota.as_ref())?.0 {
-            Kept::Here(cost) => _ = (sorted.here.push(cost), sorted.here_at.push(index)),
-            Kept::Elsewhere(cost) => {
-                _ = (sorted.elsewhere.push(cost), sorted.elsewhere_at.push(index))
+impl<'a> Sorted<'a> {
+    fn new(costs: &'a [LimiterCost<'_>]) -> Result<Self, Refusal> {
+        let mut sorted = Self::default();
+        for (index, LimiterCost { limiter, key, quota, tokens }) in costs.iter().enumerate() {
+            let key = key.as_deref().ok_or(Refusal::KeyTooLong)?;
+            match limiter.cost_at(key, *tokens, quota.as_ref())?.0 {
+                Kept::Here(cost) => _ = (sorted.here.push(cost), sorted.here_at.push(index)),
+                Kept::Elsewhere(cost) => {
+                    _ = (sorted.elsewhere.push(cost), sorted.elsewhere_at.push(index))
+                }
             }
         }
+        Ok(sorted)
     }
-    match (&*sorted.here, &*sorted.elsewhere, wait) {
-        (here, [], None) => Ok(AllOf::new(here).try_acquire()?),
-        (here, [], Some(wait)) => Ok(Box::pin(AllOf::new(here).acquire_with(wait)).await?),
-        ([], [first, ..], wait) => first.take_all(&sorted.elsewhere, wait).await,
-        (_, _, wait) => Box::pin(sorted.take_from_both(wait)).await,
-    }
-}
 
-impl Sorted<'_> {
+    async fn take(&self, wait: Option<Wait>) -> Result<Granted, Refusal> {
+        match (&*self.here, &*self.elsewhere, wait) {
+            (here, [], None) => Ok(AllOf::new(here).try_acquire()?),
+            (here, [], Some(wait)) => Ok(Box::pin(AllOf::new(here).acquire_with(wait)).await?),
+            ([], [first, ..], wait) => first.take_all(&self.elsewhere, wait).await,
+            (_, _, wait) => Box::pin(self.take_from_both(wait)).await,
+        }
+    }
+
     async fn take_from_both(&self, wait: Option<Wait>) -> Result<Granted, Refusal> {
         let (start, listed) =
             (Instant::now(), |at: &[usize], no: Denied| no.of_limit(at[no.limit_index()]));

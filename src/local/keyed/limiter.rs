@@ -101,7 +101,7 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
     ///
     /// A charge, a pause or a lowered balance cannot be refused, so it is still stored, up to twice
     /// `max_keys` plus 1,000 keys. Beyond that it is not. The 1 in 512 new keys that share its lock
-    /// are refused in its place, until it would have run out.
+    /// are refused in its place, until it would have run out, or for an hour at most.
     ///
     /// ```
     /// # use tokenwell::{KeyedLimiter, Reason};

@@ -22,6 +22,9 @@ use crate::verdict::{Denied, Reason, Standing};
 use crate::wait::{BucketRef, BucketState, NEVER_RETIRED, Outcome};
 use crate::word::{Balance, Word};
 
+/// The longest that a shard refuses new keys, in nanoseconds, since no refund or `resume` can end that.
+const LONGEST_CLOSURE: u64 = 3_600_000_000_000;
+
 impl<K, Q, C, S> KeyBucket<'_, K, Q, C, S>
 where
     K: OwnedKey + Borrow<Q>,
@@ -72,7 +75,7 @@ where
                 Some((refuse(denied), now))
             }
             (Err(_), _) => {
-                self.close_shard(hash, Balance::read(word, scale, now).full_for_at(0), guard);
+                self.close_shard(hash, now, Balance::read(word, scale, now).full_for_at(0), guard);
                 Some(done)
             }
         }
@@ -96,7 +99,7 @@ where
                 return Ok(promoted);
             } else if let Err(denied) = self.make_room(shard, access, scale, now, guard) {
                 if let Access::Pause(nanos) = *access {
-                    self.close_shard(hash, now.saturating_add(nanos), guard);
+                    self.close_shard(hash, now, now.saturating_add(nanos), guard);
                 }
                 return Err(denied);
             }
@@ -227,8 +230,9 @@ where
 
     /// A debt or a pause on this key could not be stored. Refusing every new key of its shard until
     /// that would have ended keeps the key from escaping it, and takes no memory.
-    fn close_shard(&self, hash: u64, until: u64, guard: &Guard) {
+    fn close_shard(&self, hash: u64, now: u64, until: u64, guard: &Guard) {
         let mut shard = self.limiter.map.lock(shard_of(hash), guard);
-        shard.books.closed_until = shard.books.closed_until.max(until);
+        shard.books.closed_until =
+            shard.books.closed_until.max(until.min(now.saturating_add(LONGEST_CLOSURE)));
     }
 }

@@ -94,6 +94,13 @@ where
     }
 
     #[cfg(feature = "tokio")]
+    fn plan(self) -> Option<Quota> {
+        self.quota
+            .filter(|quota| quota.scale != self.limiter.map.slots.latest())
+            .or_else(|| self.quota_unless_idle()?)
+    }
+
+    #[cfg(feature = "tokio")]
     fn naming_only_if_idle(self) -> Self {
         Self { quota: self.quota.filter(|_| self.quota_unless_idle().is_none()), ..self }
     }

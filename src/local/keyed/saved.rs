@@ -75,8 +75,8 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
 
     /// Puts back what [`save`](Self::save) listed `elapsed` ago, crediting the refill since.
     ///
-    /// It gives back nothing that calls have used since, and leaves a key on the quota that they
-    /// named, so it is safe after calls have begun. It may pass the limit on keys.
+    /// Where calls have begun, a key stays on the quota that they named, and gets the lower of its
+    /// two balances under that. It may pass the limit on keys.
     ///
     /// # Errors
     /// If a balance is not a number. Nothing has been restored then.
@@ -120,7 +120,13 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
         // A word alone holds a balance that is not full. Anything more needs the key promoted.
         let needs_more = pause > 0 || overflow >= 0 || saved.own.is_some() || records.len() > 1;
         let promoted = needs_more.then(|| bucket.pin_promoted(&Access::Restore).ok()).flatten();
-        let lower = |balance: Balance| balance.lower_to_units(units_now(balance.scale));
+        // If calls have moved the key to a larger quota, the saved balance gains what theirs did.
+        let was = quota.capacity().max(saved.peak.capacity);
+        let is_hard_now = quota.window() > 0 && bucket.quota().window() > 0;
+        let lower = |balance: Balance| {
+            let gained = if is_hard_now { 0 } else { balance.scale.capacity.saturating_sub(was) };
+            balance.lower_to_units(units_now(balance.scale) + balance.scale.units(gained))
+        };
         bucket.visit(Access::Restore, |bucket| bucket.adjust(&self.clock, lower));
         if let Some(promoted) = promoted {
             promoted.state.pause_for(&self.clock, pause);

@@ -1,12 +1,12 @@
-//! Taking from limits that no one script run can reach, so that what was taken can be given back.
+//! Taking so that it can be given back: for limits that no one script run can reach, and for permits.
 
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use tokio::sync::watch;
 
 use super::client::Client;
 use super::error::Error;
-use super::level::Carried;
 use super::script::{Instruction, Op, Report, Verb};
 
 /// One script run's share of a request.
@@ -34,11 +34,15 @@ fn is_grant(reports: &[Report]) -> bool {
 }
 
 /// The calls that give back what some legs took. Dropping it sends them.
-pub(super) struct Receipt(Vec<(Arc<Client>, Arc<[Instruction]>)>);
+pub(super) struct Receipt {
+    calls: Vec<(Arc<Client>, Arc<[Instruction]>)>,
+    /// Makes `flush` wait until it is known whether they are needed.
+    _pending: watch::Receiver<()>,
+}
 
 impl Receipt {
     pub(super) fn keep(mut self) {
-        self.0.clear();
+        self.calls.clear();
     }
 
     pub(super) async fn give_back(mut self) {
@@ -47,7 +51,7 @@ impl Receipt {
 
     /// If a call fails, its tokens are lost until they refill. None is ever minted.
     fn send(&mut self) -> Vec<tokio::task::JoinHandle<()>> {
-        self.0.drain(..).filter_map(|(client, call)| client.send_later(call, drop)).collect()
+        self.calls.drain(..).filter_map(|(client, call)| client.send_later(call, drop)).collect()
     }
 }
 
@@ -58,12 +62,15 @@ impl Drop for Receipt {
 }
 
 /// Runs every leg at once. Spawn it, so that a caller who goes away cannot leave some of them taken.
-pub(super) async fn take(legs: Vec<Leg>) -> (Vec<Result<Vec<Report>, Error>>, Receipt) {
+pub(super) async fn take(
+    legs: Vec<Leg>,
+    pending: watch::Receiver<()>,
+) -> (Vec<Result<Vec<Report>, Error>>, Receipt) {
     let results = join_all(legs.iter().map(Leg::run)).await;
-    let mut receipt = Receipt(Vec::new());
+    let mut receipt = Receipt { calls: Vec::new(), _pending: pending };
     for (leg, reports) in legs.into_iter().zip(&results) {
         if let Some(reports) = reports.as_ref().ok().filter(|reports| is_grant(reports)) {
-            receipt.0.push((leg.client, leg.call.iter().zip(reports).map(undo).collect()));
+            receipt.calls.push((leg.client, leg.call.iter().zip(reports).map(undo).collect()));
         }
     }
     (results, receipt)
@@ -74,7 +81,7 @@ fn undo((taken, report): (&Instruction, &Report)) -> Instruction {
     let op = Op { verb: Verb::Undo, amount: taken.op.amount, keep: full_at as f64 };
     Instruction {
         key: taken.key.clone(),
-        quota: Carried::own(report.level.terms).only_if_idle(),
+        quota: taken.quota.clone().own_if_idle(report.level.terms),
         op,
     }
 }
