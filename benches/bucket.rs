@@ -4,10 +4,8 @@ use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::Duration;
 
-use tokenwell::{ShardedBucket, TokenBucket};
-use tokenwell_benches::buckets::{
-    Bucket, CONTENDERS, Governor, Load, Run, StdMutex, thread_counts,
-};
+use tokenwell::{BareBucket, Clock, DefaultClock, Quota, ShardedBucket, TokenBucket};
+use tokenwell_benches::buckets::{Bucket, CONTENDERS, Governor, Load, Run, StdMutex, work_alone};
 use tokenwell_benches::{
     Table, alternate, figure, median, pin_to_core, ratio, run_threads, wanted,
 };
@@ -29,35 +27,56 @@ fn floor(name: &'static str) {
     let clock = quanta::Clock::new();
     let bucket = TokenBucket::under(Load::Granted);
     let keep = || black_box(bucket.try_acquire(black_box(1))).is_ok();
-    let [bare, granted, refused, kept] = alternate(
+    let (word, quota) = (
+        black_box(Box::new(BareBucket::new())),
+        black_box(Quota::per_second(1_000_000_000).unwrap()),
+    );
+    let passed_in = |_| {
+        let (word, mut now) = (&*word, black_box(DefaultClock::new().now_nanos()));
+        move || {
+            now += 1;
+            word.try_acquire(1, &quota, now).is_ok()
+        }
+    };
+    let [counter, granted, refused, kept, bare, governor] = alternate(
         3 * ROUNDS,
         [
             &mut || run_threads(1, ROUND, |_| || black_box(clock.raw()) > 0).nanos_per_call(),
             &mut timer(TokenBucket::run, Load::Granted, 1, false),
             &mut timer(TokenBucket::run, Load::Refused, 1, false),
             &mut || run_threads(1, ROUND, |_| keep).nanos_per_call(),
+            &mut || {
+                let sample = run_threads(1, ROUND, passed_in);
+                assert_eq!(sample.grants, sample.total_calls());
+                sample.nanos_per_call()
+            },
+            &mut timer(Governor::run, Load::Granted, 1, false),
         ],
     );
-    let mut table = Table::new(name, &["One thread", "ns", "Against the counter"]);
+    let mut table =
+        Table::new(name, &["One thread", "ns", "Against the counter", "Gain on governor's grant"]);
     for (case, nanos) in [
-        ("A bare counter read", bare),
+        ("A bare counter read", counter),
         ("Granted", granted),
         ("Refused", refused),
         ("Granted, any cost, whole verdict kept", kept),
+        ("`BareBucket`, granted, the time passed in", bare),
     ] {
-        table.row(&[case.into(), figure(nanos), ratio(nanos, bare)]);
+        table.row(&[case.into(), figure(nanos), ratio(nanos, counter), ratio(governor, nanos)]);
     }
     table.save();
 }
 
 fn throughput(name: &'static str) {
     let names = CONTENDERS.map(|(name, _)| name);
-    let gains = ["Gain on governor", "On std mutex", "On best peer"];
+    let gains = ["Gain on governor", "On best peer"];
     let mut table = Table::new(name, &[&["Load", "Work", "Threads"], &names[..], &gains].concat());
     for (work, load) in
         [false, true].into_iter().flat_map(|work| Load::ALL.map(|load| (work, load)))
     {
-        for threads in thread_counts() {
+        for threads in
+            [1, 2, 8].into_iter().filter(|threads| *threads < 8 || load == Load::Granted && !work)
+        {
             let mut timers = CONTENDERS.map(|(_, run)| timer(run, load, threads, work));
             let nanos = alternate(ROUNDS, timers.each_mut().map(|timer| timer as _));
             let best = nanos[1..].iter().copied().fold(f64::MAX, f64::min);
@@ -66,7 +85,7 @@ fn throughput(name: &'static str) {
                 if work { "100 ns" } else { "none" }.into(),
                 threads.to_string(),
             ];
-            let gains = [nanos[1], nanos[3], best].map(|peer| ratio(peer, nanos[0]));
+            let gains = [nanos[1], best].map(|peer| ratio(peer, nanos[0]));
             table.row(&[&case[..], &nanos.map(figure), &gains].concat());
         }
     }
@@ -137,7 +156,9 @@ fn sharded(name: &'static str) {
     ];
     let mut table = Table::new(name, &headings);
     for load in Load::ALL {
-        for threads in [1, 2, 8] {
+        for threads in
+            [1, 2, 8, 200].into_iter().filter(|threads| *threads < 8 || load == Load::Granted)
+        {
             let runs = [ShardedBucket::run, TokenBucket::run, Governor::run];
             let mut timers = runs.map(|run| timer(run, load, threads, false));
             let nanos = alternate(ROUNDS, timers.each_mut().map(|timer| timer as _));
@@ -148,5 +169,23 @@ fn sharded(name: &'static str) {
             );
         }
     }
+    let mut timers = [ShardedBucket::run, TokenBucket::run, Governor::run]
+        .map(|run| timer(run, Load::Granted, 2, true));
+    let [ours, plain, governor] = timers.each_mut();
+    let [alone, with_calls @ ..] = alternate(
+        3 * ROUNDS,
+        [&mut || work_alone(2, ROUND).nanos_per_call(), ours, plain, governor],
+    );
+    // Less than the rounds can tell apart counts as that much.
+    let added = with_calls.map(|nanos| (nanos - alone).max(0.5));
+    let gains = [added[1], added[2]].map(|other| ratio(other, added[0]));
+    table.row(
+        &[
+            &["Granted, time added to 100 ns of work".into(), "2".into()][..],
+            &added.map(figure),
+            &gains,
+        ]
+        .concat(),
+    );
     table.save();
 }

@@ -1,14 +1,16 @@
-//! `KeyedLimiter` beside its peers: known keys, a stream of new ones, memory, and the slowest call.
+//! `KeyedLimiter` beside governor: known keys, batches, a stream of new ones, memory, and the slowest call.
 
 use std::hash::BuildHasher;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use compact_str::CompactString;
 use governor::state::keyed::DashMapStateStore;
-use tokenwell::{KeyedLimiter, OwnedKey, Quota};
+use tokenwell::{Key, KeyedLimiter, OwnedKey, Quota};
 use tokenwell_benches::buckets::governor_quota;
 use tokenwell_benches::{Table, alternate, figure, median, ratio, run_threads, wanted};
+use uuid::Uuid;
 
 #[global_allocator]
 static HEAP: cap::Cap<std::alloc::System> = cap::Cap::new(std::alloc::System, usize::MAX);
@@ -17,8 +19,12 @@ const ROUND: Duration = Duration::from_millis(60);
 const HOUR: Duration = Duration::from_secs(3600);
 
 fn main() {
-    let tables: [(_, fn(_)); 3] =
-        [("keyed", known), ("keyed-stream", stream), ("keyed-growth", growth)];
+    let tables: [(_, fn(_)); 4] = [
+        ("keyed", known),
+        ("keyed-batch", batch),
+        ("keyed-stream", stream),
+        ("keyed-growth", growth),
+    ];
     tables.into_iter().filter(|(name, _)| wanted(name)).for_each(|(name, table)| table(name));
 }
 
@@ -59,65 +65,11 @@ impl<K: OwnedKey, S: BuildHasher + Clone + Default + Send + Sync> Keyed<K> for G
     }
 }
 
-/// The least that a limiter on papaya could do: one clock read and one CAS, and no clean-up.
-struct Papaya<K> {
-    map: papaya::HashMap<K, AtomicU64, ahash::RandomState>,
-    clock: quanta::Clock,
-    interval: u64,
-    burst: u64,
-}
-
-impl<K: OwnedKey> Keyed<K> for Papaya<K> {
-    fn new(capacity: u32, period: Duration) -> Self {
-        let (interval, burst) = ((period / capacity).as_nanos() as u64, period.as_nanos() as u64);
-        Self { map: papaya::HashMap::default(), clock: quanta::Clock::new(), interval, burst }
-    }
-
-    #[inline]
-    fn take(&self, key: &K) -> bool {
-        let (map, now) = (self.map.pin(), self.clock.delta_as_nanos(0, self.clock.raw()));
-        let word =
-            map.get(key).unwrap_or_else(|| map.get_or_insert(key.clone(), AtomicU64::new(0)));
-        let next = |at: u64| Some(at.max(now) + self.interval).filter(|at| *at <= now + self.burst);
-        word.fetch_update(Relaxed, Relaxed, next).is_ok()
-    }
-}
-
-/// A key in the form that rate-net checks fastest.
-trait RateNetKey: OwnedKey {
-    fn check(&self, limiter: &rate_net::RateLimiter) -> rate_net::Decision;
-}
-
-impl RateNetKey for u64 {
-    fn check(&self, limiter: &rate_net::RateLimiter) -> rate_net::Decision {
-        limiter.check(*self)
-    }
-}
-
-impl RateNetKey for IpAddr {
-    fn check(&self, limiter: &rate_net::RateLimiter) -> rate_net::Decision {
-        limiter.check(*self)
-    }
-}
-
-impl RateNetKey for String {
-    fn check(&self, limiter: &rate_net::RateLimiter) -> rate_net::Decision {
-        limiter.check_bytes(self)
-    }
-}
-
-impl<K: RateNetKey> Keyed<K> for rate_net::RateLimiter {
-    fn new(capacity: u32, period: Duration) -> Self {
-        Self::builder()
-            .quota(capacity, period)
-            .eviction(rate_net::Eviction::capacity(1 << 24))
-            .build()
-    }
-
-    #[inline]
-    fn take(&self, key: &K) -> bool {
-        key.check(self).is_allow()
-    }
+fn knowing<K, L: Keyed<K>>(keys: &[K]) -> L {
+    // Too large to run out, and too slow for any key to fill up and be dropped.
+    let limiter = L::new(10_000_000, 9 * 365 * 24 * HOUR);
+    keys.iter().for_each(|key| assert!(limiter.take(key)));
+    limiter
 }
 
 /// A limiter that knows `keys`, as a timer of granted calls on those in `order`.
@@ -126,9 +78,7 @@ fn timer<'a, K: OwnedKey, L: Keyed<K> + 'a>(
     order: &'a [K],
     threads: usize,
 ) -> impl FnMut() -> f64 + 'a {
-    // Too large to run out, and too slow for any key to fill up and be dropped.
-    let limiter = L::new(10_000_000, 9 * 365 * 24 * HOUR);
-    keys.iter().for_each(|key| assert!(limiter.take(key)));
+    let limiter = knowing::<K, L>(keys);
     move || {
         let limiter = &limiter;
         let sample = run_threads(threads, ROUND, |thread| {
@@ -140,58 +90,116 @@ fn timer<'a, K: OwnedKey, L: Keyed<K> + 'a>(
     }
 }
 
-fn known_rows<K: RateNetKey>(
-    table: &mut Table,
-    kind: &str,
-    count: u64,
-    skewed: bool,
-    key: fn(u64) -> K,
-) {
+/// `count` keys, and two million picks from them.
+fn keys_and_order<K>(count: u64, skewed: bool, key: fn(u64) -> K) -> (Vec<K>, Vec<K>) {
     let mut rng = fastrand::Rng::with_seed(count);
-    let keys: Vec<_> = (0..count).map(key).collect();
     let mut pick =
         || if skewed { (count as f64).powf(rng.f64()) as u64 - 1 } else { rng.u64(..count) };
-    let order: Vec<_> = (0..1 << 21).map(|_| key(pick())).collect();
+    ((0..count).map(key).collect(), (0..1 << 21).map(|_| key(pick())).collect())
+}
+
+fn known_row<K: OwnedKey>(table: &mut Table, kind: &str, count: u64, key: fn(u64) -> K) {
+    let (keys, order) = keys_and_order(count, kind.ends_with("Zipf"), key);
+    let mut row = vec![kind.into(), count.to_string()];
     for threads in [1, 2] {
-        let nanos = alternate(
+        let [ours, default, same_hasher] = alternate(
             7,
             [
                 &mut timer::<K, KeyedLimiter<K>>(&keys, &order, threads),
                 &mut timer::<K, Governor<K>>(&keys, &order, threads),
                 &mut timer::<K, Governor<K, ahash::RandomState>>(&keys, &order, threads),
-                &mut timer::<K, Papaya<K>>(&keys, &order, threads),
-                &mut timer::<K, rate_net::RateLimiter>(&keys, &order, threads),
             ],
         );
-        let case = [kind.into(), count.to_string(), threads.to_string()];
-        table.row(&[&case[..], &nanos.map(figure), &[ratio(nanos[1], nanos[0])]].concat());
+        row.extend([figure(ours), ratio(default, ours), ratio(same_hasher, ours)]);
+    }
+    table.row(&row);
+}
+
+fn scatter(index: u64) -> u64 {
+    index.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+fn address(index: u64) -> IpAddr {
+    match index % 4 {
+        0 => IpAddr::V6(Ipv6Addr::from_bits(u128::from(scatter(index)) << 64)),
+        _ => IpAddr::V4(Ipv4Addr::from_bits(scatter(index) as u32)),
     }
 }
 
+fn text<T: From<String>>(index: u64) -> T {
+    format!("user_{:017x}", scatter(index)).into()
+}
+
 fn known(name: &'static str) {
-    fn scatter(index: u64) -> u64 {
-        index.wrapping_mul(0x9e37_79b9_7f4a_7c15)
-    }
-    let address = |index| match index % 4 {
-        0 => IpAddr::V6(Ipv6Addr::from_bits(u128::from(scatter(index)) << 64)),
-        _ => IpAddr::V4(Ipv4Addr::from_bits(scatter(index) as u32)),
-    };
-    let limiters = ["tokenwell", "governor", "governor, ahash", "papaya, ahash", "rate-net"];
-    let mut table = Table::new(
-        name,
-        &[&["Key", "Keys", "Threads"], &limiters[..], &["Gain on governor"]].concat(),
-    );
+    let gains = ["Gain on governor", "With our hasher"];
+    let headings =
+        [&["Key", "Keys", "1 thread, ns"][..], &gains, &["2 threads, ns"], &gains].concat();
+    let table = &mut Table::new(name, &headings);
     for count in [1000, 1_000_000] {
-        known_rows(&mut table, "`u64`", count, false, scatter);
-        known_rows(&mut table, "`IpAddr`", count, false, address);
-        known_rows(&mut table, "20-byte string", count, false, |index| {
-            format!("key-{:016x}", scatter(index))
-        });
+        known_row(table, "`u64`", count, scatter);
+        known_row(table, "`IpAddr`", count, address);
+        known_row(table, "22-byte `String`", count, text::<String>);
+        known_row(table, "22-byte `CompactString`", count, text::<CompactString>);
     }
-    known_rows(&mut table, "`u64`, Zipf", 100_000, true, scatter);
-    known_rows(&mut table, "200-byte string", 10_000, false, |index| {
-        format!("{:0200}", scatter(index))
-    });
+    known_row(table, "22-byte `Arc<str>`", 1000, text::<Arc<str>>);
+    known_row(table, "`(u32, u16)`", 1000, |index| (scatter(index) as u32, index as u16));
+    known_row(table, "`Uuid`", 1000, |index| Uuid::from_u64_pair(scatter(index), scatter(!index)));
+    known_row(table, "`Key`, an address", 1000, |index| Key::ip(address(index)));
+    known_row(table, "`Key`, 22 bytes", 1000, |index| Key::text(&text::<String>(index)).unwrap());
+    known_row(table, "`u64`, Zipf", 100_000, scatter);
+    known_row(table, "200-byte `String`", 10_000, |index| format!("{:0200}", scatter(index)));
+    table.save();
+}
+
+fn batch_row<K: OwnedKey>(table: &mut Table, kind: &str, count: u64, key: fn(u64) -> K) {
+    let (keys, order) = keys_and_order(count, false, key);
+    let limiter = &knowing::<K, KeyedLimiter<K>>(&keys);
+    let batches = |size: usize| {
+        let mut batches = order.chunks_exact(size).cycle();
+        move || {
+            let (start, mut requests, mut grants) = (Instant::now(), 0, 0);
+            while start.elapsed() < ROUND {
+                for batch in batches.by_ref().take(64) {
+                    let costs = batch.iter().map(|key| (key, 1));
+                    limiter
+                        .try_acquire_each(costs, |verdict| grants += usize::from(verdict.is_ok()));
+                    requests += size;
+                }
+            }
+            assert_eq!(grants, requests);
+            start.elapsed().as_nanos() as f64 / requests as f64
+        }
+    };
+    let [few, small, large, default, same_hasher] = alternate(
+        7,
+        [
+            &mut batches(4),
+            &mut batches(32),
+            &mut batches(64),
+            &mut timer::<K, Governor<K>>(&keys, &order, 1),
+            &mut timer::<K, Governor<K, ahash::RandomState>>(&keys, &order, 1),
+        ],
+    );
+    let slower = small.max(large);
+    let figures = [
+        figure(few),
+        figure(small),
+        figure(large),
+        ratio(default, slower),
+        ratio(same_hasher, slower),
+    ];
+    table.row(&[&[kind.into(), count.to_string()][..], &figures].concat());
+}
+
+fn batch(name: &'static str) {
+    let headings =
+        ["Key", "Keys", "In fours", "In 32s", "In 64s", "Gain on governor", "With our hasher"];
+    let table = &mut Table::new(name, &headings);
+    for count in [3000, 700_000, 3_000_000] {
+        batch_row(table, "`u64`", count, scatter);
+        batch_row(table, "`IpAddr`", count, address);
+        batch_row(table, "22-byte `String`", count, text::<String>);
+    }
     table.save();
 }
 

@@ -4,11 +4,13 @@
 use std::hint::black_box;
 use std::io::Write;
 use std::num::NonZeroU32;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use tokenwell::io::Throttled;
-use tokenwell::{AllOf, KeyedLimiter, Quota, ShardedBucket, TokenBucket};
+use tokenwell::{AllOf, KeyedLimiter, Quota, ShardedBucket, Store, TokenBucket};
 use tokenwell_benches::buckets::{Governor, governor_quota};
 use tokenwell_benches::{Table, alternate, figure, run_threads, wanted};
 
@@ -36,6 +38,13 @@ fn timer(threads: usize, call: impl Fn(u64) -> bool + Sync) -> impl FnMut() -> f
 fn keep<T>(value: T) -> bool {
     black_box(value);
     true
+}
+
+fn at_once<T>(future: impl Future<Output = T>) -> T {
+    let Poll::Ready(out) = pin!(future).poll(&mut Context::from_waker(Waker::noop())) else {
+        panic!("the call had to wait")
+    };
+    out
 }
 
 fn main() {
@@ -121,11 +130,29 @@ fn main() {
         assert!((0..keys).all(theirs) && (0..keys).all(ours));
         row!(label, threads, |_| ours(fastrand::u64(..keys)), |_| theirs(fastrand::u64(..keys)));
     }
+    let plan = quota("1/s burst 1e8");
     let tiers = KeyedLimiter::<u64>::new(slow);
     row!("Keyed, 1,000 keys with their own quota", 1, |count| tiers
-        .bucket_with(&(count % 1000), fast)
+        .bucket_with(&(count % 1000), plan)
         .try_acquire(1)
         .is_ok());
+    row!("The same, with no quota named", 1, |count| tiers.try_acquire(&(count % 1000), 1).is_ok());
+    let store = Store::memory();
+    let [dynamic, overall] =
+        ["keys", "all"].map(|name| store.limiter(name, quota("1e9/s")).unwrap());
+    let names: Vec<_> = (0..1000).map(|name| format!("customer {name}")).collect();
+    let name = |count: u64| &names[count as usize % 1000];
+    row!("Through a `Store`, 1,000 text keys", 1, |count| at_once(
+        dynamic.try_acquire(name(count), 1)
+    )
+    .is_ok());
+    row!("The same, with a permit that is settled", 1, |count| {
+        at_once(dynamic.bucket(name(count)).try_reserve(9)).map(|it| it.settle([5])).is_ok()
+    });
+    row!("The same, over two limits", 1, |count| {
+        let both = AllOf::new([dynamic.bucket(name(count)).cost(9), overall.bucket("all").cost(1)]);
+        at_once(both.try_reserve()).map(|it| it.settle([5, 1])).is_ok()
+    });
     let crowded = KeyedLimiter::<u64>::new(slow).with_max_keys(100_000);
     (0..100_000).for_each(|key| crowded.bucket(&!key).charge(1));
     row!("Keyed, a new key refused at the limit", 1, |count| crowded

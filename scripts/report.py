@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 TABLES, DOCS = ROOT / "target" / "tables", ROOT / "docs"
 COLOURS = {"tokenwell": "#0072b2", "governor": "#e69f00", "better-bucket": "#009e73",
-           "std mutex": "#555555", "parking_lot": "#cc79a7"}
+           "std mutex": "#555555", "parking_lot, our clock": "#cc79a7"}
 CORES = os.cpu_count()
 
 

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use tokenwell::{Quota, ShardedBucket, TokenBucket};
+use tokenwell::{Clock, DefaultClock, Quota, ShardedBucket, StdClock, TokenBucket};
 
 use crate::{Sample, median, run_threads};
 
@@ -100,6 +100,17 @@ pub const CONTENDERS: [(&str, Run); 5] = [
     entry::<ParkingLot>(),
 ];
 
+/// The same work between calls, with no call.
+pub fn work_alone(threads: usize, duration: Duration) -> Sample {
+    let steps = *STEPS_IN_100_NS;
+    run_threads(threads, duration, |_| {
+        move || {
+            compute(steps);
+            true
+        }
+    })
+}
+
 #[inline(never)]
 fn compute(steps: u64) {
     black_box((0..steps).fold(black_box(3u64), |x, _| x.wrapping_mul(x) ^ 5));
@@ -191,29 +202,32 @@ impl Bucket for BetterBucket {
 
 /// The textbook bucket, to go behind a lock.
 #[derive(Debug)]
-pub struct Textbook {
+pub struct Textbook<C> {
+    clock: C,
     tokens: f64,
     capacity: f64,
-    per_second: f64,
-    refilled: Instant,
+    per_nano: f64,
+    refilled: u64,
 }
 
-impl Textbook {
+impl<C: Clock + Default> Textbook<C> {
     fn new(capacity: u32, period: Duration) -> Self {
         let capacity = f64::from(capacity);
         Self {
             tokens: capacity,
             capacity,
-            per_second: capacity / period.as_secs_f64(),
-            refilled: Instant::now(),
+            per_nano: capacity / period.as_nanos() as f64,
+            refilled: C::default().now_nanos(),
+            clock: C::default(),
         }
     }
 
     #[inline]
     fn take(&mut self) -> bool {
-        let now = Instant::now();
-        self.tokens =
-            self.capacity.min(self.tokens + (now - self.refilled).as_secs_f64() * self.per_second);
+        let now = self.clock.now_nanos();
+        self.tokens = self
+            .capacity
+            .min(self.tokens + now.saturating_sub(self.refilled) as f64 * self.per_nano);
         self.refilled = now;
         let granted = self.tokens >= 1.0;
         self.tokens -= f64::from(granted);
@@ -221,8 +235,8 @@ impl Textbook {
     }
 }
 
-/// The textbook bucket behind std's mutex.
-pub type StdMutex = std::sync::Mutex<Textbook>;
+/// The textbook bucket behind std's mutex, on std's clock.
+pub type StdMutex = std::sync::Mutex<Textbook<StdClock>>;
 
 impl Bucket for StdMutex {
     const NAME: &str = "std mutex";
@@ -237,10 +251,11 @@ impl Bucket for StdMutex {
     }
 }
 
-type ParkingLot = parking_lot::Mutex<Textbook>;
+/// The same behind a faster mutex, on our clock.
+type ParkingLot = parking_lot::Mutex<Textbook<DefaultClock>>;
 
 impl Bucket for ParkingLot {
-    const NAME: &str = "parking_lot";
+    const NAME: &str = "parking_lot, our clock";
 
     fn new(capacity: u32, period: Duration) -> Self {
         Self::new(Textbook::new(capacity, period))

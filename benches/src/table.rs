@@ -29,10 +29,10 @@ impl Table {
     }
 
     /// Writes `target/tables/NAME.md`.
-    pub fn save(self) {
+    pub fn save(&self) {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/tables");
         fs::create_dir_all(&folder).unwrap();
-        fs::write(folder.join(self.name).with_extension("md"), self.text).unwrap();
+        fs::write(folder.join(self.name).with_extension("md"), &self.text).unwrap();
     }
 }
 
