@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use compact_str::CompactString;
 use governor::state::keyed::DashMapStateStore;
-use tokenwell::{Key, KeyedLimiter, OwnedKey, Quota};
+use tokenwell::{Key, KeyHasher, KeyedLimiter, OwnedKey, Quota};
 use tokenwell_benches::buckets::governor_quota;
 use tokenwell_benches::{Table, alternate, figure, median, ratio, run_threads, wanted};
 use uuid::Uuid;
@@ -107,7 +107,7 @@ fn known_row<K: OwnedKey>(table: &mut Table, kind: &str, count: u64, key: fn(u64
             [
                 &mut timer::<K, KeyedLimiter<K>>(&keys, &order, threads),
                 &mut timer::<K, Governor<K>>(&keys, &order, threads),
-                &mut timer::<K, Governor<K, ahash::RandomState>>(&keys, &order, threads),
+                &mut timer::<K, Governor<K, KeyHasher>>(&keys, &order, threads),
             ],
         );
         row.extend([figure(ours), ratio(default, ours), ratio(same_hasher, ours)]);
@@ -177,7 +177,7 @@ fn batch_row<K: OwnedKey>(table: &mut Table, kind: &str, count: u64, key: fn(u64
             &mut batches(32),
             &mut batches(64),
             &mut timer::<K, Governor<K>>(&keys, &order, 1),
-            &mut timer::<K, Governor<K, ahash::RandomState>>(&keys, &order, 1),
+            &mut timer::<K, Governor<K, KeyHasher>>(&keys, &order, 1),
         ],
     );
     let slower = small.max(large);

@@ -77,7 +77,7 @@ pub use limiter::dynamic::{
     Adjustment, Answer, AnyCost, AsKey, Key, Limiter, LimiterBucket, LimiterCost, Permit, Refusal,
 };
 #[cfg(feature = "keyed")]
-pub use local::keyed::{BorrowedKey, KeyBucket, KeyedLimiter, OwnedKey, SavedKey};
+pub use local::keyed::{BorrowedKey, KeyBucket, KeyHasher, KeyedLimiter, OwnedKey, SavedKey};
 #[cfg(feature = "std")]
 pub use local::{Bucket, Cost, SavedBucket, ShardedBucket, TokenBucket};
 pub use quota::{Quota, QuotaError};

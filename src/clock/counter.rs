@@ -111,6 +111,7 @@ struct Counter {
     anchor: Anchor,
     /// A fraction of 2^64.
     nanos_per_count: u64,
+    #[cfg_attr(target_arch = "x86_64", expect(dead_code))]
     source: quanta::Clock,
 }
 
@@ -125,10 +126,20 @@ impl Counter {
         Some(counter)
     }
 
+    /// The counter that quanta has calibrated. Its own way to read it is a call that is not inlined.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn count(&self) -> u64 {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has the instruction, and it changes nothing.
+        return unsafe { std::arch::x86_64::_rdtsc() };
+        #[cfg(not(target_arch = "x86_64"))]
+        self.source.raw()
+    }
+
     #[inline(always)]
     fn read(&self) -> i64 {
-        ((u128::from(self.source.raw() << HEADROOM) * u128::from(self.nanos_per_count)) >> 64)
-            as i64
+        ((u128::from(self.count() << HEADROOM) * u128::from(self.nanos_per_count)) >> 64) as i64
     }
 }
 

@@ -1,5 +1,6 @@
 //! [`KeyBucket`]: a limiter, a key and the quota that a call names. `bucket.rs` has its verbs.
 
+use super::key::KeyHasher;
 use super::limiter::KeyedLimiter;
 use crate::clock::DefaultClock;
 use crate::quota::Quota;
@@ -15,7 +16,7 @@ use crate::quota::Quota;
 /// assert_eq!(limiter.bucket("bob").try_acquire_up_to(9), 3);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-pub struct KeyBucket<'a, K, Q: ?Sized = K, C = DefaultClock, S = ahash::RandomState> {
+pub struct KeyBucket<'a, K, Q: ?Sized = K, C = DefaultClock, S = KeyHasher> {
     pub(super) limiter: &'a KeyedLimiter<K, C, S>,
     pub(super) key: &'a Q,
     /// The quota that the call names.

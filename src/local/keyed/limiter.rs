@@ -3,7 +3,7 @@
 use std::fmt;
 use std::hash::BuildHasher;
 
-use super::key::OwnedKey;
+use super::key::{KeyHasher, OwnedKey};
 use super::key_quota::KeyQuota;
 use super::map::{Map, SHARDS};
 use super::room::Room;
@@ -41,7 +41,7 @@ const DEFAULT_MAX_KEYS: usize = 10_000_000;
 /// assert!(limiter.try_acquire("bob", 1).is_ok());
 /// # Ok::<(), tokenwell::QuotaError>(())
 /// ```
-pub struct KeyedLimiter<K, C = DefaultClock, S = ahash::RandomState> {
+pub struct KeyedLimiter<K, C = DefaultClock, S = KeyHasher> {
     pub(super) map: Map<K, S>,
     pub(super) room: Room,
     pub(super) sweeper: Sweeper,
@@ -69,7 +69,7 @@ impl<K: OwnedKey, C: Clock> KeyedLimiter<K, C> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn with_clock(quota: Quota, clock: C) -> Self {
-        Self::with_clock_and_hasher(quota, clock, ahash::RandomState::new())
+        Self::with_clock_and_hasher(quota, clock, KeyHasher::default())
     }
 }
 

@@ -18,7 +18,7 @@ mod saved;
 mod sweep;
 mod table;
 
-pub use key::{BorrowedKey, OwnedKey};
+pub use key::{BorrowedKey, KeyHasher, OwnedKey};
 pub use key_bucket::KeyBucket;
 pub use limiter::KeyedLimiter;
 pub use saved::SavedKey;
