@@ -29,7 +29,7 @@ fn decisions_allocate_nothing() {
         bucket.refund(1);
         assert!(pin!(bucket.acquire(1)).poll(&mut Context::from_waker(Waker::noop())).is_ready());
     };
-    // A thread's first few grants find it a stock.
+    // A thread's first few calls find it a stock.
     (0..20).for_each(|_| decide());
     let before = HEAP.total_allocated();
     (0..10_000).for_each(|_| decide());

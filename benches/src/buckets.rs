@@ -56,7 +56,7 @@ pub trait Bucket: Sync + Sized {
     /// A full bucket that refills `capacity` in `period`.
     fn new(capacity: u32, period: Duration) -> Self;
 
-    /// Asks for one token.
+    /// Asks for one token. Every contender's is inlined, so that this wrapper is not what is timed.
     fn take(&self) -> bool;
 
     /// A bucket that is ready for `load`.
@@ -132,7 +132,7 @@ impl Bucket for TokenBucket {
         Self::new(Quota::per(capacity.into(), period).unwrap())
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self) -> bool {
         self.try_acquire(1).is_ok()
     }
@@ -145,7 +145,7 @@ impl Bucket for ShardedBucket {
         Self::new(Quota::per(capacity.into(), period).unwrap())
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self) -> bool {
         self.try_acquire(1).is_ok()
     }
@@ -167,7 +167,7 @@ impl Bucket for Governor {
         Self::direct(governor_quota(capacity, period))
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self) -> bool {
         self.check().is_ok()
     }
@@ -194,7 +194,7 @@ impl Bucket for BetterBucket {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self) -> bool {
         self.core.try_acquire_at(1, self.clock.delta(self.origin, self.clock.raw()))
     }
@@ -245,7 +245,7 @@ impl Bucket for StdMutex {
         Self::new(Textbook::new(capacity, period))
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self) -> bool {
         self.lock().unwrap().take()
     }
@@ -261,7 +261,7 @@ impl Bucket for ParkingLot {
         Self::new(Textbook::new(capacity, period))
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self) -> bool {
         self.lock().take()
     }

@@ -1,5 +1,5 @@
 //! Under loom a capacity of 512 is a shared bucket of 508 and two stocks of two. A thread's first
-//! grant finds it an index, and its second fills its stock.
+//! call finds it an index, and its second fills its stock.
 
 use std::sync::Arc;
 

@@ -14,7 +14,8 @@ use super::thread_index::{self, INDICES};
 use crate::clock::{Clock, DefaultClock};
 use crate::quota::Quota;
 use crate::sync::{AtomicU64, Mutex, Ordering, lock};
-use crate::verdict::{Denied, Granted, Standing};
+use crate::verdict::{Denied, Granted, Standing, Verdict};
+use crate::word::{Step, out_of_line};
 
 /// Stocks hold at most one part in this many of the capacity. A burst can fall short by twice that:
 /// the room kept for them, and what it strands in them.
@@ -57,11 +58,10 @@ pub struct ShardedBucket<C = DefaultClock> {
     quota: Mutex<Quota>,
 }
 
-/// Both are Relaxed. Rule 1 covers the level, and `floor` orders the batch.
+/// Both are Relaxed: rule 1 covers the level, and `floor` orders the batch, which is the most it holds.
 #[derive(Default)]
 struct Stock {
     level: AtomicU64,
-    /// The most that it may hold.
     batch: AtomicU64,
 }
 
@@ -101,34 +101,43 @@ impl<C: Clock> ShardedBucket<C> {
     ///
     /// # Errors
     /// [`Denied`] says why and when to retry. Nothing was taken.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(&self, n: u64) -> Result<Granted, Denied> {
-        let Some(stock) = self.stocks.get(thread_index::get()) else {
-            return self.shared.try_acquire(n).inspect(|_| thread_index::count_grant());
-        };
-        let (level, floor) =
-            (stock.level.load(Ordering::Relaxed), self.floor.load(Ordering::Acquire));
-        let held = level.saturating_sub(floor);
-        if n.wrapping_sub(1) < held {
-            stock.level.store(level - n, Ordering::Relaxed);
-            // The shared bucket is not read, so it counts as empty.
-            let (remaining, scale) = (held - n, self.shared.state.slots.latest());
-            let (capacity, missing, pace) = (scale.capacity, scale.full(), scale.pace(0));
-            return Ok(Granted::new(Standing { remaining, capacity, missing, pace }));
+        let stock = self.stocks.get(thread_index::get());
+        if let Some(stock) = stock {
+            let level = stock.level.load(Ordering::Relaxed);
+            let held = level.saturating_sub(self.floor.load(Ordering::Relaxed));
+            if n.wrapping_sub(1) < held {
+                stock.level.store(level - n, Ordering::Relaxed);
+                // The shared bucket is not read, so it counts as empty.
+                let (remaining, scale) = (held - n, self.shared.state.slots.latest());
+                let (capacity, missing, pace) = (scale.capacity, scale.full(), scale.pace(0));
+                return Ok(Granted::new(Standing { remaining, capacity, missing, pace }));
+            }
+        } else {
+            thread_index::count_call();
         }
-        let (verdict, drawn) = self.shared.update(
+        // A bucket that is nearly empty serves each call itself, and fills no stock.
+        let direct = self.shared.update(
             #[inline(always)]
-            move |balance| match balance.whole_tokens().checked_sub(n) {
-                // It fills the stock as it takes, but from no more than half of what is left.
-                Some(spare @ MIN_BATCH..) => {
-                    let drawn =
-                        stock.batch.load(Ordering::Relaxed).saturating_sub(held).min(spare / 2);
-                    balance.take(n + drawn).map(|verdict| (verdict, drawn))
-                }
-                _ => balance.take(n).map(|verdict| (verdict, 0)),
+            move |balance| match stock.filter(|_| balance.whole_tokens() > MIN_BATCH) {
+                Some(stock) if n < stock.batch.load(Ordering::Relaxed) => Step::Keep(Err(stock)),
+                _ => balance.take(n).map(Ok),
             },
         );
-        stock.level.store(floor + held + drawn, Ordering::Relaxed);
+        direct.unwrap_or_else(|stock| out_of_line(move || self.draw(stock, n)))
+    }
+
+    /// Takes `n`, and with it what fills `stock`, from no more than half of what is left.
+    fn draw(&self, stock: &Stock, n: u64) -> Verdict {
+        let floor = self.floor.load(Ordering::Acquire);
+        let level = stock.level.load(Ordering::Relaxed).max(floor);
+        let room = stock.batch.load(Ordering::Relaxed).saturating_sub(level - floor);
+        let (verdict, drawn) = self.shared.update(|balance| {
+            let drawn = room.min(balance.whole_tokens().saturating_sub(n) / 2);
+            balance.take(n + drawn).map(|verdict| (verdict, drawn))
+        });
+        stock.level.store(level + drawn, Ordering::Relaxed);
         verdict
     }
 

@@ -42,7 +42,7 @@ pub(crate) trait Storage<'a>: Copy + Send + Sync + Unpin + 'a {
         false
     }
 
-    /// The key's own quota, if it has one.
+    /// The key's own quota, if it has one, just after a take.
     #[cfg(all(feature = "keyed", feature = "tokio"))]
     fn plan(self) -> Option<crate::quota::Quota> {
         None

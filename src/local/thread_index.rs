@@ -8,7 +8,7 @@ use crate::sync::{AtomicBool, Ordering, per_process, per_thread};
 /// How many indices there are.
 pub(super) const INDICES: usize = if cfg!(tokenwell_loom) { 2 } else { 256 };
 
-/// A thread asks for an index after this many grants, so that rare callers leave them to busy ones.
+/// A thread asks for an index after this many calls, so that rare callers leave them to busy ones.
 const FIRST_TRY: usize = if cfg!(tokenwell_loom) { 1 } else { 16 };
 const NEXT_TRY: usize = 4096;
 
@@ -23,7 +23,7 @@ per_thread!(
     static LEASE: Cell<Option<Lease>> = Cell::new(None);
 );
 
-/// Frees its index as the thread ends. The Release pairs with the Acquire in [`count_grant`], so the
+/// Frees its index as the thread ends. The Release pairs with the Acquire in [`count_call`], so the
 /// next thread to have the index sees all that this one did with it.
 struct Lease(Arc<[AtomicBool]>, usize);
 
@@ -41,9 +41,9 @@ pub(super) fn get() -> usize {
     INDEX.with(Cell::get)
 }
 
-/// Counts a grant that came from no stock, and in time finds the thread an index.
-#[inline(never)]
-pub(super) fn count_grant() {
+/// Counts a call by a thread that has no stock, and in time finds the thread an index.
+#[cold]
+pub(super) fn count_call() {
     let lease = |lease: &Cell<Option<Lease>>| {
         let index = TAKEN.iter().position(|taken| !taken.swap(true, Ordering::Acquire))?;
         lease.set(Some(Lease(Arc::clone(&TAKEN), index)));

@@ -105,7 +105,7 @@ impl Slots {
     #[inline]
     pub(crate) fn latest(&self) -> Scale {
         // Relaxed: a caller who misses a new quota came before it.
-        self.get((self.version.load(Ordering::Relaxed) % STRIDE) as usize)
+        self.get(((self.version.load(Ordering::Relaxed) % STRIDE) as usize).min(GENERATIONS - 1))
     }
 
     /// Fills the next slot and returns its generation. The caller holds the setters' lock, and

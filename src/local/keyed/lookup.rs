@@ -95,9 +95,14 @@ where
 
     #[cfg(feature = "tokio")]
     fn plan(self) -> Option<Quota> {
-        self.quota
-            .filter(|quota| quota.scale != self.limiter.map.slots.latest())
-            .or_else(|| self.quota_unless_idle()?)
+        let map = &self.limiter.map;
+        if let Some(quota) = self.quota {
+            return (quota.scale != map.slots.latest()).then_some(quota);
+        }
+        let (hash, guard) = (map.hash(self.key), &crossbeam_epoch::pin());
+        let mut entries = map.tables(shard_of(hash), guard).map_while(|it| it.find(hash, self.key));
+        let promoted = entries.find_map(|entry| entry.promoted(guard))?;
+        promoted.has_own_quota().then(|| promoted.quota().own)?
     }
 
     #[cfg(feature = "tokio")]
