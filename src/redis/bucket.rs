@@ -233,6 +233,13 @@ impl<'a> RedisBucket<'a> {
         }
     }
 
+    /// The quota of a call that follows up the one that gave `report`. The limiter's is read anew, since
+    /// carrying one that it has left would move the key back.
+    pub(super) fn carried_after(&self, report: &Report) -> Carried {
+        let limiters = self.limiter.carried();
+        if report.own { limiters.own_if_idle(report.level.terms) } else { limiters }
+    }
+
     pub(super) fn local(&self) -> Local<'a> {
         let Self { limiter, key, quota } = *self;
         Local { fallback: &limiter.fallback, key, named: quota, limiters_quota: limiter.quota() }

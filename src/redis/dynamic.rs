@@ -6,9 +6,9 @@ use std::sync::OnceLock;
 use super::all_of;
 use super::bucket::OwnedBucket;
 use super::error::Error;
-use super::level::Carried;
 use super::limiter::RedisLimiter;
 use super::request::Request;
+use super::script::Report;
 use crate::limiter::dynamic::{
     Adjustment, Answer, AnyCost, Kept, Key, Limiter, Refusal, RemoteCost,
 };
@@ -69,8 +69,8 @@ impl Limiter for RedisLimiter {
         n: u64,
         quota: Option<&Quota>,
     ) -> Result<AnyCost<'a>, Refusal> {
-        let (bucket, paid_under) = (OwnedBucket::new(self, key, quota), OnceLock::new());
-        Ok(AnyCost(Kept::Elsewhere(Box::new(OwnedCost { bucket, tokens: n, paid_under }))))
+        let (bucket, paid) = (OwnedBucket::new(self, key, quota), OnceLock::new());
+        Ok(AnyCost(Kept::Elsewhere(Box::new(OwnedCost { bucket, tokens: n, paid }))))
     }
 
     fn default_quota(&self) -> Option<Quota> {
@@ -85,8 +85,8 @@ impl Limiter for RedisLimiter {
 struct OwnedCost {
     bucket: OwnedBucket,
     tokens: u64,
-    /// Once Redis has granted it, the quota to settle under.
-    paid_under: OnceLock<Carried>,
+    /// Once Redis has granted it, what it said.
+    paid: OnceLock<Report>,
 }
 
 impl RemoteCost for OwnedCost {
@@ -101,17 +101,18 @@ impl RemoteCost for OwnedCost {
             request.gives_back = true;
             let heard = &mut vec![None; request.keys.len()];
             let granted = all_of::take(&request, heard, wait).await?;
-            for (cost, quota) in costs.iter().zip(request.paid_under(heard)) {
-                _ = quota.map(|quota| cost.paid_under.set(quota));
+            for (cost, report) in costs.iter().zip(request.reports(heard)) {
+                _ = report.map(|report| cost.paid.set(report));
             }
             Ok(granted)
         })
     }
 
     fn settle(&self, actual: u64) {
-        match self.paid_under.get() {
-            Some(quota) => self.bucket.get().settle_under(quota.clone(), self.tokens, actual),
-            None => self.bucket.get().local().settle(self.tokens, actual),
+        let bucket = self.bucket.get();
+        match self.paid.get() {
+            Some(report) => bucket.settle_under(bucket.carried_after(report), self.tokens, actual),
+            None => bucket.local().settle(self.tokens, actual),
         }
     }
 }

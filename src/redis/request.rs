@@ -165,19 +165,14 @@ impl<'a> Request<'a> {
     fn carried(&self, at: usize, heard: &Heard) -> Carried {
         let bucket = self.costs[at].bucket;
         match &heard[at] {
-            Some(Ok(Report { own: true, level, .. })) => {
-                bucket.limiter.carried().own_if_idle(level.terms)
-            }
-            Some(Ok(_)) => bucket.limiter.carried(),
+            Some(Ok(report)) => bucket.carried_after(report),
             _ => bucket.carried(),
         }
     }
 
-    /// After a grant, the quota to settle each listed cost under. `None` where a fallback answered.
-    pub(super) fn paid_under(&self, heard: &Heard) -> impl Iterator<Item = Option<Carried>> {
-        self.places
-            .iter()
-            .map(|&at| matches!(heard[at], Some(Ok(_))).then(|| self.carried(at, heard)))
+    /// What Redis said of each listed cost. `None` where it did not answer.
+    pub(super) fn reports(&self, heard: &Heard) -> impl Iterator<Item = Option<Report>> {
+        self.places.iter().map(|&at| heard[at].as_ref()?.as_ref().ok().copied())
     }
 
     /// The refusal with the longest wait, if any limit has refused.

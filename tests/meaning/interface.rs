@@ -138,6 +138,21 @@ async fn a_permit_that_named_no_quota_is_settled_under_the_plan_that_granted_it(
 }
 
 #[tokio::test]
+async fn a_permit_that_outlives_the_limiters_quota_is_settled_under_the_new_one() {
+    in_both_stores(async |store, _| {
+        for (name, old, expected) in [("a", "unlimited", 89.0), ("b", "20/week", 88.0)] {
+            let limiter = store.limiter(name, quota(old)).unwrap();
+            let permit = limiter.bucket("k").try_reserve(1).await.unwrap();
+            limiter.set_quota(quota("100/week"));
+            limiter.try_acquire("k", 10).await.unwrap();
+            permit.settle([2]);
+            assert_eq!(left(&limiter, "k").await, expected, "{old}");
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn each_limit_of_a_permit_is_settled_with_whoever_granted_it() {
     let (mut server, other) = (Server::start(), Server::start());
     let half = OnOutage::Share(2.try_into().unwrap());

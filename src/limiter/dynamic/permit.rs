@@ -17,8 +17,8 @@ use crate::verdict::Granted;
 /// its [cost](Self::set_cost). A cost that was never set stays at the estimate. It is `'static` and
 /// `Send`, so it can ride in a response body, and settle when the client goes.
 ///
-/// A charge may leave debt. It goes to the key under the quota that the key has by then, or if the key
-/// has gone idle, under the one that granted the permit. Redis is told in the background, ahead of this
+/// A charge may leave debt. It goes to the key under the quota that the key has by then. A key that has
+/// gone idle gets back the quota of its own that granted the permit, if there was one. Redis is told in the background, ahead of this
 /// process's later calls; [`Store::flush`](crate::Store::flush) waits for that. A limit that a
 /// [fallback](Granted::is_fallback) answered for is settled with that fallback, and not with Redis.
 ///
