@@ -30,8 +30,8 @@ const MAX_BATCH: u64 = 1 << 32;
 /// bucket never admits more than `C + r*T`, and delivers the full rate however uneven the threads are.
 /// It differs from [`TokenBucket`] in precision:
 ///
-/// - A burst may fall short by 1/64 of the capacity, and one request for over 127/128 of it may be
-///   refused as "never". Under a capacity of 2,048 there are no stocks, and it is exact.
+/// - A burst may fall short by 1/64 of the capacity. Up to 1/128 is room for the stocks: verdicts leave
+///   it out of their `capacity`, and refuse a larger request as "never". Under a capacity of 2,048 there are no stocks, and it is exact.
 /// - A grant's `remaining` is a lower bound, and its `full_after` an upper bound.
 ///
 /// There are stocks for 64 threads, or twice the cores up to 256; fewer if the capacity is small. An
@@ -59,22 +59,18 @@ pub struct ShardedBucket<C = DefaultClock> {
 }
 
 /// Both are Relaxed: rule 1 covers the level, and `floor` orders the batch, which is the most it holds.
-#[derive(Default)]
 struct Stock {
     level: AtomicU64,
     batch: AtomicU64,
 }
 
-/// Shares out the stocks' part of `quota`, and returns what is left for the shared bucket (rule 2).
-fn share_out(mut quota: Quota, stocks: &[CachePadded<Stock>]) -> Quota {
-    let room = quota.scale.capacity / SHARE;
-    let used = (room / MIN_BATCH).min(stocks.len() as u64);
-    let batch = room.checked_div(used).unwrap_or(0).min(MAX_BATCH);
-    for (index, stock) in (0..).zip(stocks) {
-        stock.batch.store(if index < used { batch } else { 0 }, Ordering::Relaxed);
-    }
+/// The shared bucket's part of `quota` (rule 2), and each stock's. No stock's falls as the capacity rises.
+fn share_out(mut quota: Quota, stocks: usize) -> (Quota, impl Iterator<Item = u64>) {
+    let (room, stocks) = (quota.scale.capacity / SHARE, stocks as u64);
+    let (used, batch) =
+        ((room / MIN_BATCH).min(stocks), (room / stocks).clamp(MIN_BATCH, MAX_BATCH));
     quota.scale.capacity -= batch * used;
-    quota
+    (quota, (0..stocks).map(move |index| if index < used { batch } else { 0 }))
 }
 
 impl ShardedBucket {
@@ -91,9 +87,10 @@ impl<C: Clock> ShardedBucket<C> {
         static CORES: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
             std::thread::available_parallelism().map_or(1, usize::from)
         });
-        let stocks: Box<[_]> =
-            (0..INDICES.min(64.max(2 * *CORES))).map(|_| CachePadded::default()).collect();
-        let shared = TokenBucket::with_clock(share_out(quota, &stocks), clock);
+        let (shared, batches) = share_out(quota, INDICES.min(64.max(2 * *CORES)));
+        let stock = |batch| Stock { level: AtomicU64::new(0), batch: AtomicU64::new(batch) }.into();
+        let (stocks, shared) =
+            (batches.map(stock).collect(), TokenBucket::with_clock(shared, clock));
         Self { stocks, floor: AtomicU64::new(0), shared, quota: Mutex::new(quota) }
     }
 
@@ -154,16 +151,22 @@ impl<C: Clock> ShardedBucket<C> {
         *lock(&self.quota)
     }
 
-    /// As [`TokenBucket::set_quota`], except that what the stocks hold is lost.
+    /// As [`TokenBucket::set_quota`], except that lowering the capacity loses what the stocks hold.
     pub fn set_quota(&self, quota: Quota) {
         let mut current = lock(&self.quota);
         let old = std::mem::replace(&mut *current, quota);
-        if old != quota {
-            if old.window() > 0 && quota.window() > 0 {
-                // The stocks' part of the old burst counts against a hard limit too.
-                self.shared.charge(old.capacity() - self.shared.quota().capacity());
-            }
-            self.shared.set_quota(share_out(quota, &self.stocks));
+        let (shared, batches) = share_out(quota, self.stocks.len());
+        let fall = |from: Quota, to: Quota| from.scale.capacity.saturating_sub(to.scale.capacity);
+        if old.window() > 0 && quota.window() > 0 {
+            // A hard limit owes the whole fall in its burst, and the shared bucket sees only its part.
+            self.shared.charge(fall(old, quota).saturating_sub(fall(self.shared.quota(), shared)));
+        }
+        self.shared.set_quota(shared);
+        self.stocks
+            .iter()
+            .zip(batches)
+            .for_each(|(it, batch)| it.batch.store(batch, Ordering::Relaxed));
+        if fall(old, quota) > 0 {
             self.floor.fetch_add(MAX_BATCH, Ordering::Release);
         }
     }

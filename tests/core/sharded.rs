@@ -108,6 +108,31 @@ fn a_hard_limit_holds_across_a_change_of_burst() {
 }
 
 #[test]
+fn changes_of_rate_lose_no_tokens() {
+    for kind in ["", "at most "] {
+        let texts = [2, 3].map(|millions| format!("{kind}{millions} million/day burst 1000000"));
+        let (bucket, _) = sharded(&texts[0]);
+        let before = bucket.available();
+        for change in 1..=200 {
+            (0..20).for_each(|_| assert!(bucket.try_acquire(1).is_ok()));
+            bucket.set_quota(quota(&texts[change % 2]));
+        }
+        assert_eq!(bucket.available(), before - 4000.0, "{kind}");
+    }
+}
+
+#[test]
+fn stocks_that_are_kept_under_a_larger_capacity_stay_within_it() {
+    let (bucket, clock) = sharded("2048/s");
+    for capacity in (2048..200_000).step_by(997) {
+        (0..20).for_each(|_| assert!(bucket.try_acquire(1).is_ok()));
+        bucket.set_quota(Quota::per_second(capacity).unwrap());
+        clock.advance(secs(2.0));
+        assert!((capacity - capacity / 64..=capacity).contains(&(bucket.available() as u64)));
+    }
+}
+
+#[test]
 fn it_stays_between_the_ideal_bucket_and_one_a_64th_smaller() {
     for seed in seeds(100) {
         let rng = &mut fastrand::Rng::with_seed(seed);
