@@ -1,6 +1,9 @@
 //! `KeyedLimiter::try_acquire_each`.
 
-use tokenwell::{KeyedLimiter, ManualClock};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tokenwell::{Clock, KeyedLimiter, ManualClock};
 
 use crate::common::{quota, race, secs, seeds};
 use crate::keyed::keyed;
@@ -44,19 +47,41 @@ fn a_batch_on_a_keyed_limiter_gets_the_verdicts_of_single_calls() {
 
 #[test]
 fn a_keyed_batch_refuses_nothing_because_another_caller_read_the_clock_later() {
-    let clock = ManualClock::new();
-    let limiter = KeyedLimiter::<u8, _>::with_clock(quota("1/s burst 2"), clock.clone());
-    (0..2).for_each(|key| _ = limiter.try_acquire(&key, 1));
-    clock.advance(secs(1.0));
-    let mut granted = 0;
-    limiter.try_acquire_each([(&0, 1), (&1, 1)], |verdict| {
-        granted += u64::from(verdict.is_ok());
-        if granted == 1 {
-            clock.advance(secs(0.5));
-            limiter.try_acquire(&1, 1).unwrap();
+    /// Lets another caller in, once, just after a reading.
+    struct Overtaken(ManualClock, AtomicBool);
+    impl Clock for Overtaken {
+        fn now_nanos(&self) -> u64 {
+            let now = self.0.now_nanos();
+            if self.1.swap(false, Relaxed) {
+                self.0.advance(secs(0.5));
+                LIMITER.try_acquire(&1, 1).unwrap();
+            }
+            now
         }
+    }
+    static CLOCK: LazyLock<Overtaken> =
+        LazyLock::new(|| Overtaken(ManualClock::new(), false.into()));
+    static LIMITER: LazyLock<KeyedLimiter<u8, &Overtaken>> =
+        LazyLock::new(|| KeyedLimiter::with_clock(quota("1/s burst 2"), &*CLOCK));
+
+    LIMITER.try_acquire(&1, 1).unwrap();
+    CLOCK.0.advance(secs(1.0));
+    CLOCK.1.store(true, Relaxed);
+    let mut granted = 0;
+    LIMITER.try_acquire_each([(&1, 1)], |verdict| granted += u64::from(verdict.is_ok()));
+    assert_eq!((granted, CLOCK.1.load(Relaxed)), (1, false));
+}
+
+#[test]
+fn a_keyed_batch_holds_back_no_memory_while_the_callers_code_runs() {
+    let (limiter, _) = keyed::<u8>("1/s");
+    let unpinned = || assert!(!crossbeam_epoch::is_pinned());
+    let mut verdicts = 0;
+    limiter.try_acquire_each([(&1, 1); 40].into_iter().inspect(|_| unpinned()), |_| {
+        unpinned();
+        verdicts += 1;
     });
-    assert_eq!(granted, 2);
+    assert_eq!(verdicts, 40);
 }
 
 #[test]

@@ -16,6 +16,9 @@ use crate::word::{Word, out_of_line};
 /// How many requests are looked up together.
 const CHUNK: usize = 32;
 
+/// Tables with no more keys than this stay in the processor's cache, so prefetching only costs time.
+const CACHED_KEYS: usize = 16_384;
+
 /// A reading of a clock that was taken earlier. Only a narrow refusal reads the clock again.
 struct Reading<'a, C>(u64, &'a C);
 
@@ -34,9 +37,13 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
     /// [`try_acquire`](Self::try_acquire) for each key and cost of `requests`, for packet and message
     /// loops. `verdict` is called once for each, in order.
     ///
-    /// The verdicts are those that the requests would have had one by one, repeats and new keys
-    /// included. Requests are read from the iterator up to 32 ahead, and those share one clock reading.
-    /// It allocates nothing for known keys, and holds no lock while it calls `verdict`.
+    /// Requests are read and decided 32 at a time, at one clock reading, and then their verdicts are handed
+    /// out. Those are the verdicts that they would have had one by one at that instant, repeats and new
+    /// keys included. After a thread's first call it allocates nothing for known keys.
+    ///
+    /// The iterator and `verdict` may block, or call a limiter. But a grant counts from when it was decided:
+    /// if `verdict` stalls, the rest of its 32 are used late, and close to the next ones. To pace calls
+    /// to a [hard limit](crate::Quota::at_most), use `acquire` just before each.
     ///
     /// ```
     /// # use tokenwell::KeyedLimiter;
@@ -58,17 +65,20 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
     {
         let (map, mut requests) = (&self.map, requests.into_iter());
         loop {
-            // The iterator may block, so it runs before the pin, which holds back the freeing of memory.
+            // The pin holds back every limiter's freeing of memory, so the caller's code runs outside it.
             let mut chunk = ArrayVec::<_, CHUNK>::new();
             chunk.extend(requests.by_ref().take(CHUNK).map(|(key, n)| (key, n, map.hash(key))));
-            let guard = &crossbeam_epoch::pin();
+            let pin = crossbeam_epoch::pin();
+            let guard = &pin;
 
             // Each pass starts the loads that the next one needs.
-            for (_, _, hash) in &chunk {
-                map.table(shard_of(*hash), guard).inspect(|table| table.prefetch_tags(*hash));
-            }
-            for (_, _, hash) in &chunk {
-                map.table(shard_of(*hash), guard).inspect(|table| table.prefetch_slot(*hash));
+            if map.len() > CACHED_KEYS {
+                for (_, _, hash) in &chunk {
+                    map.table(shard_of(*hash), guard).inspect(|table| table.prefetch_tags(*hash));
+                }
+                for (_, _, hash) in &chunk {
+                    map.table(shard_of(*hash), guard).inspect(|table| table.prefetch_slot(*hash));
+                }
             }
             let mut found = ArrayVec::<Option<(&Entry, Word)>, CHUNK>::new();
             found.extend(chunk.iter().map(|(key, _, hash)| {
@@ -78,15 +88,20 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
 
             // No word that was loaded above can have been written at a later time than this.
             let reading = Reading(self.clock.now_nanos(), &self.clock);
+            let mut verdicts = ArrayVec::<_, CHUNK>::new();
             for (&(key, n, _), found) in chunk.iter().zip(&found) {
                 let quick = found.and_then(|(entry, loaded)| {
                     let (quick, _) = entry.bare(&map.slots).take(&reading, n, |_, step| step)?;
                     // If the word is newer than the reading, a refusal could be false.
                     (quick.is_ok() || entry.get() == loaded).then_some(quick)
                 });
-                verdict(quick.unwrap_or_else(|| out_of_line(move || self.try_acquire(key, n))));
+                verdicts
+                    .push(quick.unwrap_or_else(|| out_of_line(move || self.try_acquire(key, n))));
             }
             self.sweeper.tidy(map, reading.0, guard);
+            drop(found);
+            drop(pin);
+            verdicts.iter().for_each(|decided| verdict(*decided));
             if !chunk.is_full() {
                 return;
             }
