@@ -52,7 +52,7 @@ macro_rules! standing_accessors {
         }
 
         /// Whether a fallback answered, for any of the limits, because its store was down. The
-        /// numbers are then the fallback's, and the store has not been charged.
+        /// numbers are then the fallback's. A store that was only slow may still take the tokens too.
         ///
         #[doc = concat!($example, "assert!(!verdict.is_fallback());\n# Ok::<(), Box<dyn std::error::Error>>(())\n```")]
         #[inline]

@@ -27,7 +27,8 @@ const MAX_REFILL_YEARS: u128 = 10;
 /// # As text
 /// With `std`, a quota parses from text in any letter case and spacing, prints back as text, and with the
 /// feature `serde` is stored as that text. Without a `burst`, the capacity is the count, rounded
-/// down to at least 1.
+/// down to at least 1. A count may end in `k`, `million`, `billion` or `e6`, and in a noun such as
+/// `requests`, `tokens`, `bytes` or `packets`. The text is at most 200 bytes.
 ///
 /// ```
 /// use std::time::Duration;

@@ -16,8 +16,10 @@ const MAX_TEXT: usize = 200;
 const TOO_LONG: Typo = Typo::Plain("the period is too long");
 
 const HARD: &[&str] = &["at most", "never more than", "no more than", "maximum", "max"];
-const NOUNS: &[&str] =
-    &["r", "req", "request", "token", "call", "op", "order", "message", "byte", "time", "weight"];
+const NOUNS: &[&str] = &[
+    "r", "req", "request", "token", "call", "op", "order", "message", "packet", "byte", "time",
+    "weight",
+];
 const PER: &[&str] = &["/", "per", "every", "each", "in any", "in a", "in an", "in", "an", "a"];
 const SHORTHANDS: [(u128, &[&str]); 3] = [
     (SECOND, &["rps", "qps", "tps", "hz"]),

@@ -20,8 +20,13 @@ const NEW: Word = Word::retired(0);
 /// clock, or a packet's own timestamp, can serve many buckets. It has the arithmetic and the CAS loop
 /// of `TokenBucket`, and all its verbs but waiting and pausing.
 ///
-/// Times may arrive out of order, by up to eight years: an earlier time sees a lower balance, so it
-/// can be refused where a later one is granted, and never mints tokens.
+/// Times may arrive out of order, by up to eight years (less above 2×10^9 tokens a second, down to five
+/// days). An earlier time sees a lower balance, so it can be refused where a later one is granted, and
+/// taking never mints tokens. The word cannot tell which time is right, so:
+///
+/// - A grant at a time far in the future leaves a debt until then. Do not pass times that strangers choose.
+/// - `set_available`, `lower_to`, `restore` and `change_quota` act as of the time given, and the refill
+///   runs from there. Give them the latest time that the bucket has seen.
 ///
 /// The word does not record its quota, so change that with [`change_quota`](Self::change_quota). Under
 /// any other quota than its own, a used bucket shows an arbitrary balance, from deep debt to full. That

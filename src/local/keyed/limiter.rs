@@ -97,7 +97,8 @@ impl<K: OwnedKey, C: Clock, S: BuildHasher + Sync> KeyedLimiter<K, C, S> {
 
     /// This limiter with room for `max_keys`, in place of 10 million. Past that, a request on a new
     /// key is refused with [`Reason::TooManyKeys`](crate::Reason::TooManyKeys), and known keys go
-    /// on as before. The refusal's `retry_after` is the time until a key will be idle.
+    /// on as before. The refusal's `retry_after` is the soonest that a key can be idle. Takes on known
+    /// keys put that off, which shows in the refusal of a retry.
     ///
     /// A charge, a pause or a lowered balance cannot be refused, so it is still stored, up to twice
     /// `max_keys` plus 1,000 keys. Beyond that it is not. The 1 in 512 new keys that share its lock
