@@ -256,14 +256,19 @@ impl<'a> RedisBucket<'a> {
     async fn request(&self, verb: Verb, n: u64) -> Result<Granted, Error> {
         // A loop of calls that are answered in process must not starve the runtime.
         consume_budget().await;
-        let (store, parts, quota) = (self.store(), self.key_parts()?, self.carried());
+        let (store, parts) = (self.store(), self.key_parts()?);
         let nobody_first = n == 0 || store.queues.is_empty();
         let owed = if nobody_first { 0 } else { store.queues.owed(&key::join(parts)) };
-        let miss = match store.refusals.look(parts, &quota, n.saturating_add(owed)) {
+        let look = |quota: &Carried| store.refusals.look(parts, quota, n.saturating_add(owed));
+        let looked = match self.quota {
+            None => self.limiter.with_carried(look),
+            Some(_) => look(&self.carried()),
+        };
+        let miss = match looked {
             Ok(level) => return Err(level.denied(n, owed).into()),
             Err(miss) => miss,
         };
-        let op = Op { verb, amount: n as f64, keep: owed as f64 };
+        let (quota, op) = (self.carried(), Op { verb, amount: n as f64, keep: owed as f64 });
         let call = Arc::from([Instruction { key: key::join(parts), quota: quota.clone(), op }]);
         let reports = async { store.router.finish(store.router.admit(call, true)?).await };
         let Report { got, level, .. } = match reports.await {

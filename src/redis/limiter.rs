@@ -146,7 +146,12 @@ impl RedisLimiter {
     }
 
     pub(super) fn carried(&self) -> Carried {
-        self.limit.quota.read().unwrap_or_else(PoisonError::into_inner).1.clone()
+        self.with_carried(Carried::clone)
+    }
+
+    /// Lends what [`Self::carried`] would copy. `look` holds up `set_quota`.
+    pub(super) fn with_carried<T>(&self, look: impl FnOnce(&Carried) -> T) -> T {
+        look(&self.limit.quota.read().unwrap_or_else(PoisonError::into_inner).1)
     }
 
     /// The store that this limiter is in. [`RedisStore::flush`] has an example.

@@ -1,10 +1,12 @@
 //! Recent refusals, so that a flood on an empty bucket does not reach the server.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use super::key::KeyParts;
 use super::level::{Carried, Level};
 use crate::clock::Clock;
+use crate::local::keyed::KeyHasher;
 use crate::sync::{Mutex, lock};
 
 /// How long a reply is trusted, and so how late another process's refund can be seen.
@@ -15,7 +17,7 @@ const SLOTS: usize = 4096;
 
 pub(super) struct Refusals {
     slots: Box<[Mutex<CacheSlot>]>,
-    hasher: ahash::RandomState,
+    hasher: KeyHasher,
     clock: Arc<dyn Clock>,
 }
 
@@ -54,7 +56,7 @@ impl CachedRefusal {
 impl Refusals {
     pub(super) fn new(clock: Arc<dyn Clock>) -> Self {
         let slots = (0..SLOTS).map(|_| Mutex::default()).collect();
-        Self { slots, hasher: ahash::RandomState::new(), clock }
+        Self { slots, hasher: KeyHasher::default(), clock }
     }
 
     fn slot(&self, key: KeyParts<'_>) -> usize {
