@@ -33,8 +33,7 @@ impl<'a, L: AsRef<[RedisCost<'a>]>> AllOf<L, RedisCost<'a>> {
     /// # Errors
     /// [`Error::Denied`] if any limit refuses. Nothing was taken then.
     pub async fn try_acquire(&self) -> Result<Granted, Error> {
-        let Some(request) = Request::new(self.0.as_ref())? else { return Ok(Granted::UNLIMITED) };
-        take(&request, &mut vec![None; request.keys.len()], None).await
+        self.take(None).await
     }
 
     /// Waits until every limit can meet its cost, and takes them all at that moment.
@@ -51,8 +50,12 @@ impl<'a, L: AsRef<[RedisCost<'a>]>> AllOf<L, RedisCost<'a>> {
 
     /// `acquire` with a longest wait, or in the urgent lane.
     pub async fn acquire_with(&self, wait: Wait) -> Result<Granted, Error> {
+        self.take(Some(wait)).await
+    }
+
+    async fn take(&self, wait: Option<Wait>) -> Result<Granted, Error> {
         let Some(request) = Request::new(self.0.as_ref())? else { return Ok(Granted::UNLIMITED) };
-        take(&request, &mut vec![None; request.keys.len()], Some(wait)).await
+        take(&request, &mut vec![None; request.keys.len()], wait).await
     }
 }
 

@@ -27,9 +27,7 @@ impl Client {
     /// Admits a call that may change a balance in any way. `direct` is as for [`Router::admit`].
     fn admit(&self, instructions: &Arc<[Instruction]>, direct: bool) -> Result<Admitted, Error> {
         let admitted = self.router.admit(instructions.clone(), direct);
-        instructions
-            .iter()
-            .for_each(|instruction| self.refusals.forget(key::split(&instruction.key)));
+        self.forget_refusals(instructions);
         admitted
     }
 
@@ -67,10 +65,12 @@ impl Client {
         call: Admitted,
     ) -> Result<Vec<Report>, Error> {
         let answers = self.router.finish(call).await;
-        instructions
-            .iter()
-            .for_each(|instruction| self.refusals.forget(key::split(&instruction.key)));
+        self.forget_refusals(instructions);
         answers
+    }
+
+    fn forget_refusals(&self, instructions: &[Instruction]) {
+        instructions.iter().for_each(|it| self.refusals.forget(key::split(&it.key)));
     }
 }
 
