@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use super::queue::{Claim, Ticket, Turn, View};
 use super::state::BucketState;
-use super::waiters::{BANK, BANK_LIFE, Locked};
+use super::waiters::{BANK_LIFE, Locked};
 use crate::clock::Clock;
 use crate::sync::{Ordering, lock};
 use crate::verdict::{Denied, Granted};
@@ -126,16 +126,15 @@ impl BucketState {
         let (first, bank_until) = (locked.queue.tokens() == 0, self.waiters.bank_until());
         locked.queue.join(claim);
         if first {
-            // This write drops overflow from before anyone waited. It also orders `reserved`: a
-            // verb's CAS either precedes it, and the waiter sees the verb, or follows it, and the
-            // verb sees `reserved`. Without it, each could miss the other.
+            let now = clock.now_nanos();
+            if now >= bank_until {
+                self.waiters.bank_from.store(now, Ordering::Relaxed);
+            }
+            // This write keeps the balance and its overflow, which tells how long a key has been full.
+            // It orders `reserved`: a verb's CAS either precedes it, and the waiter sees the verb, or
+            // follows it, and the verb sees `reserved`. Without it, each could miss the other.
             self.publish(locked);
-            self.update(clock, |balance| {
-                Step::Write(
-                    balance.banked(if balance.now < bank_until { BANK } else { 0 }).word(),
-                    (),
-                )
-            });
+            self.update(clock, |balance| Step::Write(balance.banked(u64::MAX).word(), ()));
         }
     }
 

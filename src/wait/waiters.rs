@@ -17,7 +17,7 @@ use crate::word::Balance;
 pub(crate) const DEFAULT_MAX_WAITERS: u32 = 1_000_000;
 
 /// The bank in nanoseconds, leaving a microsecond of the slack for rounding and clock error.
-pub(super) const BANK: u64 = TIMER_SLACK - 1000;
+const BANK: u64 = TIMER_SLACK - 1000;
 
 /// How long a bank outlives its queue, in nanoseconds. A lone caller in a loop leaves the queue empty
 /// between its calls, and would otherwise lose the bank each time.
@@ -31,6 +31,8 @@ pub(crate) struct Waiters {
     pub(super) reserved: AtomicU64,
     /// Zero once a taker has seen it pass.
     pub(super) paused_until: AtomicU64,
+    /// When the bank opened. Overflow from before that is not the waiters'.
+    pub(super) bank_from: AtomicU64,
     /// Until when a bank outlives its queue; zero once a waiter has seen it end.
     pub(super) bank_until: AtomicU64,
     pub(crate) max_waiters: u32,
@@ -51,6 +53,7 @@ impl Waiters {
             Self {
                 reserved: AtomicU64::new(0),
                 paused_until: AtomicU64::new(0),
+                bank_from: AtomicU64::new(0),
                 bank_until: AtomicU64::new(0),
                 max_waiters,
                 locked: Mutex::new(None),
@@ -88,6 +91,12 @@ impl Waiters {
     /// The nanoseconds of refill that may pass the capacity at `now` (rule 3).
     #[inline]
     pub(crate) fn bank(&self, now: u64) -> u64 {
+        self.largest_bank(now).min(now.saturating_sub(self.bank_from.load(Ordering::Relaxed)))
+    }
+
+    /// What [`Self::bank`] will grow to.
+    #[inline]
+    fn largest_bank(&self, now: u64) -> u64 {
         if self.reserved() > 0 || now < self.bank_until() { BANK } else { 0 }
     }
 
@@ -107,10 +116,11 @@ impl Waiters {
 impl Locked {
     pub(super) fn view(&self, waiters: &Waiters, balance: Balance) -> View {
         // What overflowed during a pause was not lost to a late timer.
-        let bank = waiters.bank(balance.now).min(balance.now.saturating_sub(self.paused_until));
-        let room = balance.ceiling(bank) as u64 >> balance.scale.shift;
+        let unpaused_for = balance.now.saturating_sub(self.paused_until);
+        let largest_bank = waiters.largest_bank(balance.now).min(unpaused_for);
+        let room = balance.ceiling(largest_bank) as u64 >> balance.scale.shift;
         View {
-            balance: balance.banked(bank),
+            balance: balance.banked(waiters.bank(balance.now).min(unpaused_for)),
             room: if balance.scale.is_unlimited() { u64::MAX } else { room },
             paused_for: self.paused_until.saturating_sub(balance.now),
         }

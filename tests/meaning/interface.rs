@@ -153,6 +153,29 @@ async fn a_permit_that_outlives_the_limiters_quota_is_settled_under_the_new_one(
 }
 
 #[tokio::test]
+async fn a_wait_that_took_nothing_keeps_no_key_from_being_idle() {
+    in_both_stores(async |store, clock| {
+        let limiter = store.limiter("test", quota("100/day")).unwrap();
+        limiter.try_acquire("empty", 100).await.unwrap();
+        let hard = "at most 60/min burst 5";
+        limiter.bucket_with("used", quota(hard)).try_acquire(1).await.unwrap();
+        // Each key with its plan, and the seconds before the wait and after it.
+        for (key, plan, before, after) in
+            [("soft", "5/min", 0.0, 0.0), ("hard", hard, 0.0, 0.0), ("used", hard, 40.0, 40.0)]
+        {
+            clock.advance(secs(before));
+            let costs = [limiter.bucket_with(key, quota(plan)), limiter.bucket("empty")];
+            let request = AllOf::new(costs.map(|bucket| bucket.cost(1)));
+            let refused = denied(request.acquire_with(Wait::up_to(secs(1.0))).await);
+            assert_eq!(refused.reason(), Reason::WaitTooLong);
+            clock.advance(secs(after));
+            assert_eq!(left(&limiter, key).await, 100.0, "{key}");
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn each_limit_of_a_permit_is_settled_with_whoever_granted_it() {
     let (mut server, other) = (Server::start(), Server::start());
     let half = OnOutage::Share(2.try_into().unwrap());

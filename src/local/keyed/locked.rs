@@ -90,8 +90,13 @@ where
             let (entry, now) = (shard.find(hash, self.key), clock.now_nanos());
             let scale = self.quota.map_or_else(|| shard.scale(), |quota| quota.scale);
             let present = entry.filter(|entry| shard.is_active(entry, now)).or_else(|| {
-                let full = Balance::full(0, scale, now).word();
-                self.insert(&mut shard, hash, entry, access, (full, now))
+                let mut full = Balance::full(0, scale, now);
+                if let Access::Take(_) = access {
+                    // If the waiter takes nothing, the key must be as idle as it was.
+                    full.units =
+                        full.ceiling(self.quota.map_or(shard.books.window, |it| it.window()));
+                }
+                self.insert(&mut shard, hash, entry, access, (full.word(), now))
             });
             if let Some(entry) = present {
                 let promoted = self.promote(shard, entry, hash, guard);
